@@ -54,8 +54,11 @@ def to_generate_result(
 ) -> Json:
     """Convert an answer to the `prediction` and `extra_records` that `generate()` returns."""
     prediction = answer.text or _error_prediction(answer)
-    messages = _native_messages(answer)
-    turns = _chat_history(answer, messages)
+    messages, updates = list[Json](), tuple[str, ...]()
+    if (exchange := answer.exchange) and (request := exchange.reply.request):
+        messages = native_history(request, exchange.reply, exchange.profile)
+        updates = tuple(m.text for m in request.messages if m.purpose == "update")
+    turns = _chat_history(answer, messages, updates)
     if turns and answer.status == "answered":
         turns[-1]["final_answer"] = prediction
     trajectory: Json = {
@@ -65,7 +68,7 @@ def to_generate_result(
         "final_answer": prediction,
         **({"error": answer.error} if answer.error else {}),
     }
-    if answer.exchange and answer.exchange.reply.token_ids:
+    if exchange and exchange.reply.token_ids:
         try:
             trajectory["raw_trace"] = build_raw_trace(answer, task_id or "sample").as_json()
         except TraceError as error:
@@ -130,13 +133,7 @@ def _input_message(item: InputItem) -> Json:
     return {"type": "text", "value": replace_surrogates(item.value), **role}
 
 
-def _native_messages(answer: Answer) -> list[Json]:
-    if answer.exchange is None or (request := answer.exchange.reply.request) is None:
-        return []
-    return native_history(request, answer.exchange.reply, answer.exchange.profile)
-
-
-def _chat_history(answer: Answer, messages: list[Json]) -> list[Json]:
+def _chat_history(answer: Answer, messages: list[Json], updates: tuple[str, ...]) -> list[Json]:
     """Build upstream OpenVLHarness's `chat_history`: a turn per model reply, with its tool results.
 
     Calls that the harness made get turns too. For a team, these are the turns of the member that
@@ -146,8 +143,6 @@ def _chat_history(answer: Answer, messages: list[Json]) -> list[Json]:
     turns: list[Json] = []
     pending_calls: list[ToolCall] = []
     position = 0
-    request = answer.exchange.reply.request if answer.exchange else None
-    updates = tuple(m.text for m in request.messages if m.purpose == "update") if request else ()
     for event in (event for event in answer.events if event.member == answer.member):
         body = event.body
         if isinstance(body, ModelReplied) and body.role in ("solver", "repair") and not body.error:

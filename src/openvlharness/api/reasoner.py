@@ -94,13 +94,8 @@ class Reasoner:
         Raises:
             InputError: An argument is wrong, or a file cannot be read.
         """
-        answering = self.aask(
-            *media_then_question,
-            question=question,
-            output=output,
-            pages=pages,
-            trajectory=trajectory,
-        )
+        arguments = media_then_question if question is None else (*media_then_question, question)
+        answering = self.aask(*arguments, output=output, pages=pages, trajectory=trajectory)
         return self.runtime.run(answering)
 
     async def aask(
@@ -114,10 +109,12 @@ class Reasoner:
         """Answer a question without blocking the event loop. Takes the arguments of `ask`."""
         answer_format = None if output is None else JsonFormat(output)
         arguments = media_then_question if question is None else (*media_then_question, question)
-        loaded, context = await self._load(arguments, pages), self.new_context()
-        if trajectory is not None:
-            context = replace(context, trajectory=trajectory)
-        return await self.solve(replace(loaded, format=answer_format), context)
+        loaded = await self._load(arguments, pages)
+        return await self.solve(replace(loaded, format=answer_format), self._context(trajectory))
+
+    def _context(self, trajectory: Trajectory | None) -> Context:
+        context = self.new_context()
+        return context if trajectory is None else replace(context, trajectory=trajectory)
 
     async def _load(self, arguments: Sequence[Any], pages: PageSelection = None) -> Question:
         """Turn the arguments of `ask` into a question, with each folder replaced by its files."""
@@ -232,16 +229,13 @@ class Reasoner:
         """Search an image without blocking the event loop. Takes the arguments of `find`."""
         if not isinstance(phrase, str | None):
             raise InputError("the phrase is text; pass example boxes as like=")
-        examples, context = parse_examples(like), self.new_context()
-        images = await load_images(
-            image, self.runtime.pixel_cache, None if page is None else [page]
-        )
+        examples, context = parse_examples(like), self._context(trajectory)
+        pages = None if page is None else [page]
+        images = await load_images(image, self.runtime.pixel_cache, pages)
         if len(images) > 1:
             raise InputError(
                 f"the file has {len(images)} pages; choose one with --page, or page= in Python"
             )
-        if trajectory is not None:
-            context = replace(context, trajectory=trajectory)
         return await self.runtime.arun(
             self._finder.find(images[0], phrase or "", examples, context)
         )
@@ -264,12 +258,11 @@ class Reasoner:
             InputError: An argument is wrong, or the file cannot be read.
             ToolError: The phrase could not be looked for.
         """
-        lines, context = parse_examples(line), self.new_context()
+        lines, context = parse_examples(line), self._context(trajectory)
         if len(lines) > 1 or any(each[:2] == each[2:] for each in lines):
             raise InputError("a line is two different points: x1, y1, x2, y2")
         if not (isinstance(phrase, str) and phrase.strip()):
             raise InputError("say what to follow, such as person")
-        context = context if trajectory is None else replace(context, trajectory=trajectory)
 
         async def follow() -> list[TrackedIndividual]:
             loaded = await load_video(video, self.runtime.pixel_cache)

@@ -42,6 +42,7 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 
+# Their only global is `ovlReport` (see turn.js).
 REPORT_SCRIPTS = (
     "dom",
     "format",
@@ -83,19 +84,10 @@ def render_report(trajectory: Trajectory) -> str:
     return render_standalone_page(
         one_line(fallback_text[0], 80) if fallback_text else "",
         {"trajectory": trajectory.to_json(), "pictures": orjson.dumps(image_urls)},
-        report_script() + read_page_asset("saved.js"),
-        report_stylesheet(),
+        bundle_scripts(REPORT_SCRIPTS) + read_page_asset("saved.js"),
+        bundle_styles(REPORT_STYLES),
         fallback_text,
     )
-
-
-def report_script() -> str:
-    """Return the JavaScript that renders a report. Its only global is `ovlReport` (see turn.js)."""
-    return bundle_scripts(REPORT_SCRIPTS)
-
-
-def report_stylesheet() -> str:
-    return bundle_styles(REPORT_STYLES)
 
 
 def render_standalone_page(
