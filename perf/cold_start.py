@@ -3,10 +3,11 @@
     python perf/cold_start.py OTHER_CHECKOUT RECEIPT PDF [--runs 3] [--only PATTERN]
 
 OTHER_CHECKOUT is the source of a release, as `git archive` gives it. Both run with this
-interpreter, their default models, the weights on disk and the result cache off.
+interpreter, their default models, compiled modules, the weights on disk and the result cache off.
 """
 
 import argparse
+import compileall
 import re
 import statistics
 import sys
@@ -37,6 +38,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", default="")
     args = parser.parse_args()
+    for checkout in (ROOT, args.other):  # as an install does, even with PYTHONDONTWRITEBYTECODE
+        compileall.compile_dir(checkout / "src", quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         PIL.open(PHOTO).resize((4242, 2828)).save(large := Path(folder) / "large.jpg")
         cases = {

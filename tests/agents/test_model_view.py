@@ -66,6 +66,15 @@ def test_a_long_document_goes_as_its_outline_and_best_pages(provider, agent_for)
     assert (answer.basis, answer.sources[0].page) == ("quoted", 13)
 
 
+def test_an_unchecked_answer_names_the_pages_that_were_viewed_first(provider, agent_for):
+    server = provider(call_reply("Page_View_Tool", pages="3-4"), "<answer>Blue</answer>")
+    answer = agent_for(server, tools=["ocr"]).ask(report_pages(), "What colour are the costs?")
+    assert (answer.basis, [source.page for source in answer.sources[:3]]) == (
+        "unchecked",
+        [3, 4, 7],
+    )
+
+
 def report_pages():
     """Twelve pages, whose printed numbers start on the third, after a version number."""
     pages = [show(20, 150, f"Notes on topic{chr(97 + n)}") for n in range(12)]

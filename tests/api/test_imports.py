@@ -36,7 +36,7 @@ def test_a_question_imports_only_what_it_uses(provider, strategy, tools, expecte
     process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     modules = set(process.stdout.split()) - ALWAYS_IMPORTED
-    packages = ("agents.code", "agents.guided", "sandbox")
+    packages = ("agents.code", "agents.guided", "agents.guided.documents", "sandbox")
     assert {each for each in packages if any(m.startswith(each) for m in modules)} == expected
 
 

@@ -117,12 +117,15 @@ def _places_shown(
     Every video frame that was shown follows.
     """
     images, results = context.trajectory.images, events_of_type(events, ToolReturned)
-    sources = [
-        Source.in_image(images[layer.image], layer.boxes[0] if len(layer.boxes) == 1 else None)
-        for result in reversed(results)
-        for layer in result.layers
-        if layer.image in images
-    ]
+    sources: list[Source] = []
+    for result in reversed(results):
+        sources += [
+            Source.in_image(images[layer.image], layer.boxes[0] if len(layer.boxes) == 1 else None)
+            for layer in result.layers
+            if layer.image in images
+        ]
+        viewed = (images[i] for i in result.images.values() if i in images)
+        sources += [Source.in_image(image) for image in viewed if image.origin.kind == "page"]
     if not sources and len(inputs := question.images) <= MAX_UNCHECKED_SOURCES:
         sources = [Source.in_image(image) for image in inputs]
     shown = [images[i] for result in results for i in result.images.values() if i in images]

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from openvlharness.agents.field_values import FieldReader, field_question
 from openvlharness.agents.guided.close_up import answer_from_close_up
-from openvlharness.agents.guided.documents import is_printed
+from openvlharness.agents.guided.printed import is_printed
 from openvlharness.agents.schema_coercion import (
     TIME_FORMATS,
     ValueContext,

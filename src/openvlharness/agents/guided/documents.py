@@ -15,6 +15,7 @@ from itertools import chain
 
 from openvlharness.agents.guided.across_files import AcrossFilesQuery, answer_across_files
 from openvlharness.agents.guided.close_up import answer_from_close_up
+from openvlharness.agents.guided.printed import is_printed
 from openvlharness.agents.guided.query import Query, parse_options
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.backends.document_search import DocumentSearch, SearchablePage, file_titles
@@ -29,7 +30,6 @@ from openvlharness.documents.passage_answer import (
     check_other_pages,
 )
 from openvlharness.documents.passages import query_terms
-from openvlharness.documents.print_detection import looks_printed
 from openvlharness.documents.receipts import PrintedDocument, answer_from_receipt
 from openvlharness.documents.sentence_query import (
     answer_from_quotes,
@@ -85,21 +85,6 @@ NEEDS_MODEL = re.compile(
     r"|illustrations?|drawings?|icons?|colou?rs?|look like)",
     re.IGNORECASE,
 )
-
-
-async def is_printed(image: Image) -> bool:
-    """Whether an image is a document's page, or looks like a scan, a screenshot or a chart."""
-    if image.origin.page or image.origin.seconds is not None:
-        return image.origin.page is not None
-    return await asyncio.to_thread(lambda: looks_printed(image.pixels()))
-
-
-async def handle_document(session: ToolSession, query: Query) -> GuidedFinding | None:
-    """Answer from the text of the query's pages. Returns None if they have no text to speak of."""
-    try:
-        return await DocumentHandler(session, query).run()
-    except ToolError:  # the failed call is in the trajectory
-        return None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import PurePath
 from babel import Locale
 from rapidfuzz import fuzz
 
-from openvlharness.agents.guided.documents import handle_document
+from openvlharness.agents.guided.printed import handle_document
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.agents.guided.video_query import TimeReferences
 from openvlharness.agents.guided.video_tracks import VideoContext

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openvlharness.agents.guided import image
-from openvlharness.agents.guided.documents import handle_document
 from openvlharness.agents.guided.language import QuestionTranslator
+from openvlharness.agents.guided.printed import handle_document
 from openvlharness.agents.guided.query import Phrases, Query
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.agents.strategy import ConversationState

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from openvlharness.agents.guided.answer_form import fit_answer
-from openvlharness.agents.guided.documents import handle_document, is_printed
 from openvlharness.agents.guided.follow_up import resolve_follow_up
 from openvlharness.agents.guided.language import correct_wording, is_english
 from openvlharness.agents.guided.plan import PhotoPlan, PresumptionPlan, parse_plan
 from openvlharness.agents.guided.plan_runner import run_plan
+from openvlharness.agents.guided.printed import handle_document, is_printed
 from openvlharness.agents.guided.query import Query, Sentence
 from openvlharness.agents.guided.recordings import resolve_spoken_moment
 from openvlharness.agents.guided.routing import ROUTES, EmbeddingRouter, ask_for_routes
