@@ -157,10 +157,10 @@ def _parse_split_sizes(text: str) -> list[int]:
 
 def optimize_run_command(args: argparse.Namespace) -> int:
     from openvlharness.cli.reporting import JobProgressBar
+    from openvlharness.config.flags import solver_flags
     from openvlharness.optimizers.job import run_job
     from openvlharness.optimizers.report import job_report, result_line
     from openvlharness.runtime import Runtime
-    from openvlharness.services.ui.snippets import solver_flags
 
     logging.getLogger("openvlharness").setLevel(args.log_level)
     options = overrides_from_args(args, base_url=args.task_endpoints or args.base_url)

@@ -158,12 +158,8 @@ class _ReadJob:
 def _check_output_path(path: Path) -> None:
     """Reject an `--out` that would overwrite an input, as when its own name was forgotten."""
     from openvlharness.media.folders import MEDIA_SIGNATURES, MEDIA_SUFFIXES
-    from openvlharness.media.video_file import HEAD_BYTES
+    from openvlharness.media.sources import read_head
 
     check_writable(path)
-    is_media = path.suffix.lower() in MEDIA_SUFFIXES
-    if path.is_file():
-        with path.open("rb") as file:
-            is_media |= bool(MEDIA_SIGNATURES.match(file.read(HEAD_BYTES)))
-    if is_media:
+    if path.suffix.lower() in MEDIA_SUFFIXES or MEDIA_SIGNATURES.match(read_head(path)):
         raise InputError(f"{path}: --out writes text; give it a name such as text.md or pages.json")

@@ -151,7 +151,7 @@ def open_media_source(
     content: Path | bytes, name: str, cache: PixelCache, pages: PageSelection
 ) -> Sequence[Image | Video]:
     """Open a path or bytes as images or a video, under the display name `name`. It blocks."""
-    if is_video(_read_head(content)):
+    if is_video(read_head(content)):
         return [open_video(content, name, cache)]
     try:
         return _images_from_bytes(_read_all(content), name, cache, pages)
@@ -161,7 +161,7 @@ def open_media_source(
     return [open_video(content, name, cache)]
 
 
-def _read_head(content: Path | bytes) -> bytes:
+def read_head(content: Path | bytes) -> bytes:
     """Read a file's first bytes. Returns nothing for an unreadable file, or a pipe."""
     if isinstance(content, bytes):
         return content[:HEAD_BYTES]

@@ -25,7 +25,7 @@ from openvlharness.base.files import PRIVATE_FILE_MODE, create_private_folder
 from openvlharness.base.text import Json, one_line, pluralize, replace_surrogates
 from openvlharness.evaluation.run_folder import WINDOWS_DEVICE_NAME
 from openvlharness.media.image import Image, PixelCache
-from openvlharness.media.sources import open_media_source
+from openvlharness.media.sources import open_media_source, read_head
 from openvlharness.media.video import Video
 from openvlharness.media.video_file import is_video
 
@@ -77,8 +77,7 @@ class StoredFile:
 
     @property
     def is_recording(self) -> bool:
-        with self.path.open("rb") as file:
-            return is_video(file.read(4096))
+        return is_video(read_head(self.path))
 
     def as_json(self) -> Json:
         return {"id": self.id, "name": self.name, "detail": self.detail}

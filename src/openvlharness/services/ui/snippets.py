@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 import shlex
 from collections.abc import Sequence
 
-from openvlharness.base.redact import redact_settings
-from openvlharness.base.text import Json
+from openvlharness.config.flags import solver_flags, solver_keywords
 from openvlharness.config.load import ConfigOverrides, ConfigSource
 from openvlharness.services.chats.stored_chat import ChatTurn
-
-EXPORTED_OPTIONS = (
-    *("model", "base_url", "strategy", "tools", "topology", "team_size", "communication"),
-    *("prompts", "unconfined_code", "checked_only", "language"),
-)
 
 
 def to_shell_command(
@@ -37,7 +30,7 @@ def to_python_code(
     source: ConfigSource, options: ConfigOverrides, turns: Sequence[ChatTurn]
 ) -> str:
     """Return the program that repeats a question, after any that it follows."""
-    given = _given_options(source, options)
+    given = solver_keywords(source, options)
     settings = ", ".join(f"{name}={_python_literal(value)}" for name, value in given.items())
     *earlier, last = (
         ", ".join(map(_python_literal, [*_paths(turn), turn.text])) for turn in _remembered(turns)
@@ -48,17 +41,6 @@ def to_python_code(
     return "\n".join([*lines, "print(answer)\n"])
 
 
-def solver_flags(source: ConfigSource, options: ConfigOverrides) -> list[str]:
-    flags = []
-    for name, value in (_given_options(source, options) | {"cache": options.cache}).items():
-        flag = f"--{name.replace('_', '-')}"
-        if isinstance(value, list):
-            flags += [flag, ",".join(value) or "none"]
-        elif value is not None:
-            flags += [flag] if value is True else [flag, str(value)]
-    return flags
-
-
 def _remembered(turns: Sequence[ChatTurn]) -> list[ChatTurn]:
     """Leave out the earlier questions that the solver forgot, as they were stopped or failed."""
     return [*(turn for turn in turns[:-1] if turn.reply is not None), turns[-1]]
@@ -66,12 +48,6 @@ def _remembered(turns: Sequence[ChatTurn]) -> list[ChatTurn]:
 
 def _paths(turn: ChatTurn) -> list[str]:
     return [str(file.path) for file in turn.files]
-
-
-def _given_options(source: ConfigSource, options: ConfigOverrides) -> Json:
-    values: Json = {"config": os.fspath(source) if isinstance(source, str | os.PathLike) else None}
-    values |= {name: getattr(options, name) for name in EXPORTED_OPTIONS}
-    return {name: redact_settings(v) for name, v in values.items() if v not in (None, False)}
 
 
 def _python_literal(value: object) -> str:

@@ -10,13 +10,13 @@ from pathlib import Path
 from aiohttp import web
 from pydantic import BaseModel, Field
 
+from openvlharness.config.flags import solver_flags
 from openvlharness.config.validation import validate_as
 from openvlharness.services.access import HttpError
 from openvlharness.services.chats.store import HistoryStore
 from openvlharness.services.chats.stored_table import EXTRACTION, StoredTable
 from openvlharness.services.serving import json_response, read_json, to_http_error
 from openvlharness.services.ui.run_routes import PAGE_SIZE, download_response, query_int
-from openvlharness.services.ui.snippets import solver_flags
 from openvlharness.services.ui.solvers import SolverChoice, SolverFactory
 
 TABLE_ROWS = 25
