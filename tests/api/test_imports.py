@@ -51,8 +51,9 @@ def run_without_torch(*arguments):
 
 def test_extraction_needs_no_torch_and_no_model(examples):
     invoice = examples / "receipts" / "invoice.pdf"
-    done = run_without_torch("extract", invoice, "--fields", "merchant,total:money", "-q")
+    done = run_without_torch("extract", invoice, "--fields", "merchant,total:money")
     assert (done.returncode, "Larkspur Printing LLC,1323.00," in done.stdout) == (0, True), done
+    assert done.stderr == "1 row, 0 to check\n"  # and nothing of the tools that need torch
 
 
 def test_without_torch_a_question_for_the_model_names_the_extra():

@@ -15,6 +15,8 @@ import openpyxl
 import pytest
 
 from openvlharness import InputError
+from openvlharness.backends.pages import DefaultPageReader
+from openvlharness.base.errors import UnavailableError
 from openvlharness.benchmarks.custom.fields import parse_fields, score_value
 from openvlharness.cli.main import run
 from tests.support.web import text_pdf
@@ -68,6 +70,38 @@ def test_a_folder_becomes_a_table_and_a_bad_file_fails_only_its_row(ovl, folder)
     assert (status, err) == (0, "2 rows, 0 to check, 1 failed\n")
     assert not list(Path(os.environ["OVL_CACHE_DIR"], "extractions").iterdir())
     assert ovl("extract", folder / "broken.jpg", "--fields", "total")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "is_left_to_resume"),
+    [(RuntimeError("boom"), False), (UnavailableError("down"), True)],
+)
+def test_an_ocr_crash_fails_its_row_and_an_outage_leaves_it_to_resume(
+    ovl, monkeypatch, error, is_left_to_resume
+):
+    read = DefaultPageReader.read_page
+
+    async def fail_on_one_file(self, image, *arguments, **options):
+        if "bad" in image.name:
+            raise error
+        return await read(self, image, *arguments, **options)
+
+    monkeypatch.setattr(DefaultPageReader, "read_page", fail_on_one_file)
+    notes = write_notes(bad="Code: A1", good="Code: B2")
+    status, out, err = ovl("extract", notes, "--fields", "code")
+    *failed, good = read_csv(out)[1:]
+    assert good == ["good.pdf", "B2", ""]
+    assert (status, "again to resume" in err) == (is_left_to_resume, is_left_to_resume)
+    expected = [] if is_left_to_resume else [("bad.pdf", True)]
+    assert [(file, "boom" in check) for file, _, check in failed] == expected
+
+
+def test_the_check_says_why_a_labelled_value_is_in_doubt(ovl):
+    Path("lease.pdf").write_bytes(text_pdf("Rent: $1,450", "Rent: $1,500"))
+    assert read_csv(ovl("extract", "lease.pdf", "--fields", "rent")[1])[1][1:] == [
+        "$1,450",
+        'rent: Several values fit; this is the one at "Rent"',
+    ]
 
 
 def test_a_workbook_has_real_dates_and_numbers_and_a_sheet_of_items(ovl, folder):
@@ -164,6 +198,8 @@ def test_dask_workers_give_the_same_rows(ovl, folder):
     [
         (["scans"], "give either fields"),
         (["scans", "--fields", "total:mony"], "did you mean 'money'"),
+        (["scans", "--fields", "total:mony"], "text, date, money, number, integer, bool"),
+        (["scans", "--fields", "state:paid/open"], "or choices such as Paid|Open"),
         (["scans", "--fields", "total,Total"], "named twice"),
         (["scans", "--fields", "check"], "rename that field"),
         (["absent", "--fields", "total"], "absent: no such file"),

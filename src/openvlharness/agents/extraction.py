@@ -21,7 +21,7 @@ from openvlharness.agents.schema_fields import SchemaField, leaf_fields, parse_s
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import find_dates, infer_date_order
-from openvlharness.base.errors import MissingExtraError, UnavailableError
+from openvlharness.base.errors import MissingExtraError, RejectedError, UnavailableError
 from openvlharness.base.schemas import SchemaChecker, schema_type
 from openvlharness.base.text import Json, one_line
 from openvlharness.documents.extraction import (
@@ -142,7 +142,10 @@ class DocumentExtraction:
         pages = []
         for read in await state.toolbox.with_tools((), parallel=True).run(calls, state.context):
             if not (page := read.value(DocumentPage)):
-                raise UnavailableError(f"a page could not be read: {read.message.text}")
+                # A run tries an outage again, but a page that breaks OCR would break it every time.
+                is_outage = read.error and read.error.details.get("outage")
+                cause = f"a page could not be read: {read.message.text}"
+                raise UnavailableError(cause) if is_outage else RejectedError(cause)
             pages.append(page)
         self.document = await asyncio.to_thread(PrintedDocument, pages, len(images))
         # Some OCR models give no boxes, without which no value can be tied to its label.

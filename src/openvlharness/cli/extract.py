@@ -71,7 +71,7 @@ def add_extract_arguments(parser: argparse.ArgumentParser) -> None:
 def extract_command(args: argparse.Namespace) -> int:
     from openvlharness.builders.solver import build_solver
     from openvlharness.cli.ask import load_schema
-    from openvlharness.cli.reporting import EvalProgressBar
+    from openvlharness.cli.reporting import ExtractionProgressBar
     from openvlharness.config.load import load_config
     from openvlharness.evaluation.extracted_rows import TABLE_SUFFIXES
     from openvlharness.evaluation.extraction import ExtractionJob, extraction_schema, list_files
@@ -89,7 +89,7 @@ def extract_command(args: argparse.Namespace) -> int:
     config = load_config(args.config, overrides_from_args(args, evaluation=settings))
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with build_solver(config) as agent, EvalProgressBar(quiet=args.quiet) as bar:
+        with build_solver(config) as agent, ExtractionProgressBar(quiet=args.quiet) as bar:
             for notice in notices:
                 bar.on_notice(notice)
             agent.runtime.run(job.run(agent, bar))

@@ -67,7 +67,7 @@ class EvalProgressBar(EvalCallbacks):
             redirect_stdout=False,
         )
         self._start, self._done_before, self._logged = 0.0, 0, 0.0
-        self._next_retry = 0.0
+        self._next_retry, self._scored_rows = 0.0, 0
 
     def __enter__(self) -> Self:
         if self._console.is_terminal and not self._quiet:
@@ -114,6 +114,14 @@ class EvalProgressBar(EvalCallbacks):
     def on_progress(self, summary: Summary) -> None:
         for count in summary.degradations.values():
             self._warn(count.example)
+        if not summary.metric:  # otherwise the line waits for this row's grade
+            self._log_progress(summary)
+
+    def on_graded(self, summary: Summary, scored_rows: int) -> None:
+        self._scored_rows = scored_rows
+        self._log_progress(summary)
+
+    def _log_progress(self, summary: Summary) -> None:
         if not self._console.is_terminal and time.monotonic() - self._logged > LOG_INTERVAL_SECONDS:
             self._logged = time.monotonic()
             self._print_once(f"{summary.benchmark}: {self._progress_text(summary)}")
@@ -135,7 +143,8 @@ class EvalProgressBar(EvalCallbacks):
     def _progress_text(self, summary: Summary) -> str:
         fields = [f"{summary.done:,}/{summary.rows:,}"]
         if summary.row_mean is not None:
-            fields.append(f"score {summary.row_mean:.1f}")
+            covered = f" on {self._scored_rows:,}" if self._scored_rows < summary.done else ""
+            fields.append(f"score {summary.row_mean:.1f}{covered}")
         if failed := sum(count.rows for count in list(summary.failures.values())):
             fields.append(f"{failed:,} failed")
         if summary.cost is not None:
@@ -152,6 +161,16 @@ class EvalProgressBar(EvalCallbacks):
         if text not in self._printed and (even_if_quiet or not self._quiet):
             self._printed.add(text)
             self._console.print(Text(one_line(text, 600), style))
+
+
+class ExtractionProgressBar(EvalProgressBar):
+    """Shows an extraction's progress. Of the tools that are off, only OCR concerns it."""
+
+    def on_solver_warnings(
+        self, disabled_tools: Mapping[str, str], warnings: Iterable[str]
+    ) -> None:
+        needed = {tool: reason for tool, reason in disabled_tools.items() if tool == "ocr"}
+        super().on_solver_warnings(needed, warnings)
 
 
 class JobProgressBar(EvalProgressBar):

@@ -202,7 +202,14 @@ def _best_answer(candidates: list[_Candidate]) -> DerivedAnswer | None:
     if is_certain and len(values) == 1:
         return DerivedAnswer(value.text, "quoted", (best.source,), f'It is the value of "{name}"')
     sources = dict.fromkeys(candidate.source for candidate in [best, *candidates][:MAX_SOURCES])
-    explanation = f'The closest label is "{name}"'
+    if len(values) > 1:
+        explanation = f'Several values fit; this is the one at "{name}"'
+    elif not top.exact:
+        explanation = f'No label matches exactly; this is the value of "{name}"'
+    elif not best.reading.certain:
+        explanation = f'It is printed near "{name}", but may not be its value'
+    else:
+        explanation = f'The value of "{name}" is hard to read'
     return DerivedAnswer(value.text, "unchecked", tuple(sources), explanation)
 
 

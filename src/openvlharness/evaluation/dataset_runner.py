@@ -70,6 +70,9 @@ class EvalCallbacks:
     def on_progress(self, summary: Summary) -> None:
         """Called after each row is answered or graded."""
 
+    def on_graded(self, summary: Summary, scored_rows: int) -> None:
+        """Called after each row is graded, with the number of rows that `row_mean` covers."""
+
     def on_end(self, summary: Summary) -> None:
         """Called when a dataset has finished or stopped."""
 
@@ -369,6 +372,7 @@ class DatasetRunner:
                 self._graded += 1
                 if self.summary.answered:
                     self.summary.row_mean = 100 * self._score_sum / self._graded
+            self.callbacks.on_graded(self.summary, self._graded)
             self._report_progress()
             await asyncio.sleep(0)  # rule-based scorers never yield, which would delay Ctrl-C
 

@@ -358,6 +358,8 @@ class Toolbox:
             # A server that failed after its retries may be back for the next call.
             is_lasting = type(error) is UnavailableError or isinstance(error, ConfigError)
             details = {"permanent": True} if is_lasting else {}
+            if isinstance(error, OvlError) or deadline.expired():  # and not a crash on this input
+                details["outage"] = True
             outcome = ToolFailure("tool_execution_error", message, details)
         return outcome, time.monotonic() - started
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from openvlharness.agents.schema_coercion import BOOLEANS, is_blank, normalize_key
 from openvlharness.base.dates import parse_date
 from openvlharness.base.errors import InputError
-from openvlharness.base.text import Json, did_you_mean, one_line
+from openvlharness.base.text import Json, one_line
 from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, GradedRow, Scorer
 from openvlharness.benchmarks.metrics import mean_percent
 from openvlharness.benchmarks.rows import Row, format_cell, parse_literal
@@ -48,8 +49,10 @@ def parse_fields(fields: str | Sequence[str]) -> Json:
         elif schema := FIELD_TYPES.get(TYPE_ALIASES.get(kind.lower(), kind.lower())):
             properties[name] = schema
         else:
-            hint = did_you_mean(kind.lower(), FIELD_TYPES)
-            raise InputError(f"the field '{name}' has the unknown type '{kind}'; {hint}")
+            close = difflib.get_close_matches(kind.lower(), FIELD_TYPES, n=1)
+            guess = f" (did you mean '{close[0]}'?)" if close else ""
+            advice = f"use {', '.join(FIELD_TYPES)}, or choices such as Paid|Open"
+            raise InputError(f"the field '{name}' has the unknown type '{kind}'{guess}; {advice}")
     if not properties:
         raise InputError("no fields are named; write them like merchant,date:date,total:money")
     return {"type": "object", "properties": properties}
