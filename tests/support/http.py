@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @dataclass
 class Http:
-    """A response. A body that is not bytes is sent as JSON."""
+    """A response. Its body is bytes, an iterator of bytes to stream, or a value for JSON."""
 
     status: int = 200
     body: object = b""
@@ -40,16 +41,17 @@ def serve_http(respond):
             reply = respond(ReceivedRequest(self.command, self.path, self.headers, body))
             if reply is HANG_UP:
                 return
-            payload = (
-                reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
-            )
+            pieces, length = reply.body, None
+            if not isinstance(pieces, Iterator):
+                pieces = [pieces if isinstance(pieces, bytes) else json.dumps(pieces).encode()]
+                length = len(pieces[0])
             with suppress(OSError):  # the client may have given up
                 self.send_response(reply.status)
-                for name, value in {"Content-Length": len(payload), **reply.headers}.items():
+                for name, value in {"Content-Length": length, **reply.headers}.items():
                     if value is not None:
                         self.send_header(name, str(value))
                 self.end_headers()
-                self.wfile.write(b"" if self.command == "HEAD" else payload)
+                self.wfile.writelines(() if self.command == "HEAD" else pieces)
 
         do_GET = do_POST = do_PUT = do_HEAD = answer
 

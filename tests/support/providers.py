@@ -12,6 +12,7 @@ from PIL import ExifTags, Image
 from openvlharness.evaluation.judge import CHECK_PROMPT
 from tests.support.http import Http
 from tests.support.openai_types import find_type_mismatch, request_type
+from tests.support.streams import stream_completion
 
 
 @dataclass
@@ -75,6 +76,8 @@ class Provider:
     chars_per_token: float = 4
     takes_tools: bool = True
     tokenizes: bool = False
+    before_delta: object = None
+    """Called with each delta of a streamed reply before it is sent, so that it can hold it back."""
     url: str = ""
     checks: list = field(default_factory=list)
     requests: list = field(default_factory=list)
@@ -113,7 +116,11 @@ class Provider:
         if isinstance(step, Http):
             return step
         render = self._response if route == "responses" else self._completion
-        return Http(200, render(ScriptedReply(step) if isinstance(step, str) else step, turn))
+        reply = render(ScriptedReply(step) if isinstance(step, str) else step, turn)
+        if body.get("stream") and route != "responses":
+            events = stream_completion(reply, self.kind, self.before_delta)
+            return Http(200, events, {"Content-Type": "text/event-stream"})
+        return Http(200, reply)
 
     def _check(self, received, body, route):
         if self.key:

@@ -12,7 +12,7 @@ from openvlharness.services.access import ListenAddress
 from openvlharness.services.serving import listen
 from openvlharness.services.ui.app import create_ui_app
 from openvlharness.services.ui.solvers import SolverFactory
-from tests.support.images import SquareFinder
+from tests.support.images import SquareFinder, draw_red_blue_halves, file_bytes
 
 TOKEN = "sesame"
 MARKUP = "<img src=x id=x onerror=alert()>&amp;"
@@ -24,7 +24,10 @@ SERIOUS_FAULTS = """async () => (await axe.run({resultTypes: ["violations"]})).v
 class Ui:
     """It can be stopped, and started again on the same port."""
 
-    def __init__(self, runtime, model_url, work_dir, backends=None, tools=None, **settings):
+    def __init__(
+        self, runtime, model_url, work_dir, backends=None, tools=None, profile=None, **settings
+    ):
+        self._entry = {"retry": 0} | ({"profile": profile} if profile else {})
         self._runtime, self._work_dir, self._settings = runtime, work_dir, settings
         self._model_url, self._backends = (
             model_url,
@@ -37,7 +40,7 @@ class Ui:
         """With no model, the default local one answers."""
         url = model and self._model_url
         options = ConfigOverrides(model=model, base_url=url, tools=self._tools)
-        config = {"services": {"models": {"main": {"retry": 0}}}} if model else None
+        config = {"services": {"models": {"main": self._entry}}} if model else None
         choices = SolverFactory(config, options, self._runtime, self._backends)
         app = create_ui_app(choices, self._work_dir, **self._settings)
         listening = listen(app, ListenAddress(port=self.port, token=TOKEN, for_browser=True))
@@ -70,6 +73,16 @@ class Ui:
         while state["sides"][0]["running"]:
             state = self.call(f"{path}?revision={state['revision']}")[1]
         return state | reply
+
+
+def attach(page, data=None, name="scene.png"):
+    file = {"name": name, "mimeType": "", "buffer": data or file_bytes(draw_red_blue_halves())}
+    page.locator("input[type=file]").set_input_files(file)
+
+
+def ask(page, text):
+    page.get_by_role("textbox", name="Question").fill(text)
+    page.keyboard.press("Enter")
 
 
 def assert_accessible(page):

@@ -1,3 +1,4 @@
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -9,6 +10,19 @@ from tests.support.http import closed_port
 from tests.support.ui import TOKEN, Ui
 
 expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def held_reply():
+    """A scripted reply that comes only once `held.release()` is called."""
+    gate, reached = threading.Event(), threading.Event()
+
+    def reply(text):
+        return lambda body: reached.set() or (gate.wait(60) and text)
+
+    reply.release, reply.reached = gate.set, reached
+    yield reply
+    gate.set()
 
 
 @pytest.fixture

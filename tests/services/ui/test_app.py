@@ -28,6 +28,11 @@ def answer_events(chat):
     return [e["body"] for e in events if e["body"]["type"] == "answered" and not e["member"]]
 
 
+def unstreamed(requests):
+    """Only the page asks for its replies as streams."""
+    return [{k: v for k, v in body.items() if not k.startswith("stream")} for body in requests]
+
+
 def upload(server, data=None, name="a.png"):
     return server.call(
         f"/api/uploads?name={quote(name)}", data or file_bytes(draw_red_blue_halves())
@@ -134,7 +139,7 @@ def test_the_exported_command_and_python_code_are_equivalent(
     assert main.run(shlex.split(chat["command"])[1:]) == 0
     exec(chat["python"], {})
     assert capsys.readouterr().out == "Yes\nYes\n"
-    assert model.requests == [model.requests[0]] * 3
+    assert unstreamed(model.requests) == [model.requests[1]] * 3
 
 
 def test_a_videos_frames_are_served(provider, ui, tmp_path):
@@ -163,7 +168,7 @@ def test_a_copied_follow_up_repeats_the_chat_with_two_files_of_one_name(
     shell = subprocess.check_output(state["command"], shell=True, env=os.environ | {"PATH": path})
     exec(state["python"], {})
     assert (shell, capsys.readouterr().out) == (b"1 seen\n2 seen\n", "2 seen\n")
-    assert model.requests == model.requests[:2] * 3
+    assert unstreamed(model.requests) == model.requests[2:4] * 3
 
 
 def test_a_chat_that_left_memory_is_read_again(provider, ui, monkeypatch):

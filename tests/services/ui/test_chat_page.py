@@ -2,44 +2,21 @@
 
 import base64
 import shlex
-import threading
 
 import pytest
 from playwright.sync_api import expect
 
 from openvlharness.builders import counting
+from openvlharness.cli import main
 from openvlharness.media.sound import SpeechTranscript, SpokenSegment
 from tests.support.browser import assert_first_box_outlines, watched_page
 from tests.support.http import Http
 from tests.support.images import RED, draw_red_blue_halves, draw_squares, file_bytes
 from tests.support.providers import call_reply, request_images, text_of, zoom_reply
 from tests.support.trays import PILLS, PillCounter, draw_tray
-from tests.support.ui import MARKUP, assert_accessible
+from tests.support.ui import MARKUP, ask, assert_accessible, attach
 
 FIND = call_reply("Visual_Grounding_Tool", query="red square")
-
-
-def attach(page, data=None, name="scene.png"):
-    file = {"name": name, "mimeType": "", "buffer": data or file_bytes(draw_red_blue_halves())}
-    page.locator("input[type=file]").set_input_files(file)
-
-
-def ask(page, text):
-    page.get_by_role("textbox", name="Question").fill(text)
-    page.keyboard.press("Enter")
-
-
-@pytest.fixture
-def held_reply():
-    """A scripted reply that comes only once `held.release()` is called."""
-    gate = threading.Event()
-
-    def reply(text):
-        return lambda body: gate.wait(60) and text
-
-    reply.release = gate.set
-    yield reply
-    gate.set()
 
 
 def test_steps_stream_in_and_boxes_land_on_a_rotated_phone_photo(provider, ui, visit, held_reply):
@@ -92,14 +69,12 @@ def test_a_follow_up_keeps_the_memory_and_a_detection_in_a_crop_maps_back(provid
 
 
 def test_a_stopped_question_keeps_its_steps_and_can_be_asked_again(provider, ui, visit, held_reply):
-    reached = threading.Event()
-    stuck = held_reply("<answer>Too late</answer>")
-    model = provider(FIND, lambda body: reached.set() or stuck(body), "<answer>One</answer>")
+    model = provider(FIND, held_reply("<answer>Too late</answer>"), "<answer>One</answer>")
     page = visit(ui(model))
     attach(page)
     ask(page, "How many?")
     expect(page.locator(".time").nth(2)).to_have_text("Running…")
-    assert reached.wait(30)
+    assert held_reply.reached.wait(30)
     page.get_by_role("button", name="Stop").click()
 
     expect(page.locator(".status")).to_have_text("Stopped")
@@ -172,6 +147,7 @@ def test_each_failure_says_what_to_do_and_keeps_what_was_typed(provider, ui, vis
     expect(problem).to_contain_text("huge.mp4 is 2 MB, and this page takes up to 1 MB")
     attach(page, b"not a picture", "notes.png")
     expect(problem).to_contain_text("notes.png: ")
+    expect(problem).to_contain_text("video")
     expect(problem).not_to_contain_text("huge.mp4")
     files = [{"name": name, "mimeType": "image/png", "buffer": b"?"} for name in ("a.png", "b.png")]
     page.locator("input[type=file]").set_input_files(files)
@@ -262,6 +238,79 @@ def test_chats_are_searched_renamed_deleted_and_stay_current(provider, ui, visit
     home.get_by_role("button", name="Rename Which city?").click()
     home.get_by_role("button", name="Delete Trip").click()
     expect(home.get_by_text("No chat matches.")).to_be_visible()
+
+
+def test_the_list_follows_a_question_and_pairs_it_with_its_own_answer(
+    provider, ui, visit, held_reply
+):
+    server = ui(provider(held_reply("<answer>Too late</answer>"), "<answer>Two</answer>"))
+    tab, home = visit(server), visit(server)
+    ask(tab, "Which colour?")
+    row = home.locator(".chats .item-text p")
+    expect(row).to_have_text(["Which colour?", "Working…"])
+    assert held_reply.reached.wait(30)
+    tab.get_by_role("button", name="Stop").click()
+    expect(tab.locator(".status")).to_have_text("Stopped")
+    ask(tab, "How many?")
+    expect(tab.locator(".headline")).to_have_text("Two")
+    expect(row).to_have_text(["Which colour?", "No answer · 1 follow-up"])
+
+
+def test_a_chat_is_compared_from_its_toolbar_and_both_sides_are_saved(provider, ui, visit):
+    model = provider(lambda body: f"<answer>{'Seen' if body.get('tools') else 'Guessed'}</answer>")
+    page = visit(ui(model), may_fail=True)
+    page.locator("summary", has_text="Strategy").click()
+    page.get_by_role("radio", name="Direct").check()
+    attach(page)
+    ask(page, "What is it?")
+    expect(page.locator(".headline")).to_have_text("Guessed")
+    page.get_by_role("button", name="Compare").click()
+    expect(page.locator(".composer .error-message")).to_contain_text("side needs tools")
+
+    page.get_by_role("button", name="Solver settings").click()
+    page.locator("summary", has_text="Strategy").click()
+    page.get_by_role("radio", name="Automatic").check()
+    page.get_by_role("button", name="Compare").click()
+    expect(page.locator(".side .headline")).to_have_text(["Seen", "Guessed"])
+    assert [len(request_images(request)) for request in model.requests] == [1] * 3
+    for name, answer in {"Save report": "Seen", "Save without tools": "Guessed"}.items():
+        with page.expect_download() as download:
+            page.get_by_role("link", name=name).click()
+        assert f'"text":"{answer}"' in download.value.path().read_text()
+
+
+def test_an_examples_copied_command_and_code_give_its_answer(
+    provider, ui, visit, capsys, monkeypatch, tmp_path
+):
+    page = visit(ui(provider(lambda body: f"<answer>{request_images(body)[0].size}</answer>")))
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.locator("summary", has_text="Strategy").click()
+    page.get_by_role("radio", name="Direct").check()
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="How many cups are there?").click()
+    answer = page.locator(".headline").inner_text()
+
+    def copy(label):
+        page.evaluate("announcer.textContent = ''")
+        page.get_by_role("button", name=label).click()
+        expect(page.locator("#announcer")).to_have_text("Copied")
+        return page.evaluate("navigator.clipboard.readText()")
+
+    monkeypatch.chdir(tmp_path)
+    assert main.run(shlex.split(copy("Copy command"))[1:]) == 0
+    exec(copy("Copy Python"), {})
+    assert capsys.readouterr().out == f"{answer}\n" * 2
+
+
+def test_a_long_chat_opens_at_its_last_turn_and_has_large_buttons_on_a_phone(provider, ui, visit):
+    server, chat = ui(provider("<answer>Yes</answer>")), None
+    for number in range(6):
+        chat = server.ask(f"Question {number}?", chat)["chat"]
+    page = visit(server, f"/chat?id={chat}")
+    expect(page.get_by_role("heading", name="Question 5?")).to_be_in_viewport()
+    page.set_viewport_size({"width": 360, "height": 740})
+    boxes = [button.bounding_box() for button in page.locator(".toolbar .button").all()]
+    assert min(min(box["width"], box["height"]) for box in boxes) >= 44
 
 
 def test_markdown_is_rendered_and_its_html_stays_text(provider, ui, visit):

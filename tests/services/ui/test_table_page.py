@@ -9,8 +9,11 @@ import openpyxl
 import pytest
 from playwright.sync_api import expect
 
+from openvlharness.backends.pages import DefaultPageReader
 from openvlharness.cli import main
-from tests.support.ui import MARKUP, assert_accessible
+from tests.support.providers import text_of
+from tests.support.ui import MARKUP, assert_accessible, attach
+from tests.support.web import text_pdf
 
 pytestmark = pytest.mark.weights
 
@@ -61,3 +64,54 @@ def test_a_table_is_filled_checked_corrected_and_measured(ui, visit, examples, c
     assert main.run([*measure[1:], "--json", "--work-dir", str(tmp_path)]) == 0
     (summary,) = json.loads(capsys.readouterr().out)["summaries"]
     assert summary["score"] == pytest.approx(100 * 5 / 6)  # all but the corrected total
+
+
+def test_a_table_fills_row_by_row_is_stopped_and_resumes_after_a_restart(
+    provider, ui, visit, held_reply
+):
+    def reply(body):
+        if "A1" in text_of(body) or not is_held:
+            return json.dumps({"code": "A1" if "A1" in text_of(body) else "B2"})
+        return held_reply("{}")(body)
+
+    is_held = True
+    server = ui(provider(reply), tools=["ocr"])
+    page = visit(server, "/extract", may_fail=True)
+    for code in ("A1", "B2"):
+        attach(page, text_pdf(f"Code: {code}"), f"{code}.pdf")
+    page.get_by_label("Fields").fill("code")
+    page.keyboard.press("Enter")
+    status = page.locator(".heading [role=status]")
+    expect(status).to_contain_text("1 of 2 files read")
+    expect(page.get_by_label("code of A1.pdf")).to_have_value("A1")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("button", name="Resume")).to_be_visible()
+
+    is_held = False
+    server.stop()
+    server.start()
+    page.get_by_role("link", name="Extract").first.click()
+    page.get_by_role("link", name="code from 2 files").click()
+    page.get_by_role("button", name="Resume").click()
+    expect(status).to_have_text("2 files · 0 cells to check")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="CSV").click()
+    lines = download.value.path().read_text("utf-8-sig").splitlines()
+    assert lines == ["file,code,check", "A1.pdf,A1,", "B2.pdf,B2,"]
+
+
+def test_a_recording_is_refused_and_an_ocr_crash_marks_its_row(ui, visit, examples, monkeypatch):
+    async def crash(*_):
+        raise RuntimeError("boom")
+
+    monkeypatch.setattr(DefaultPageReader, "read_page", crash)
+    page = visit(ui(model=None, tools=["ocr"]), "/extract", may_fail=True)
+    attach(page, text_pdf("Total: 3.00"), "bill.pdf")
+    attach(page, (examples / "meeting.ogg").read_bytes(), "meeting.ogg")
+    page.get_by_role("button", name="Extract").click()
+    expect(page.locator(".error-message")).to_contain_text("meeting.ogg is a recording")
+    page.get_by_role("button", name="Remove meeting.ogg").click()
+    page.get_by_role("button", name="Extract").click()
+    expect(page.locator(".heading [role=status]")).to_have_text("1 file · 3 cells to check")
+    page.get_by_label("total of bill.pdf").focus()
+    expect(page.locator(".cell-source > p")).to_contain_text("boom")

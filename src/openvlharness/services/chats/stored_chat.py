@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -72,6 +72,8 @@ class StoredChat:
         self.settings: Json = parse_json(store.item(CHAT, id)["settings"])
         self._media: dict[str, Sequence[Image | Video]] = {}
         self._chats: dict[int, Chat] = {}
+        self.on_partial_answer: Callable[[int, str], None] | None = None
+        """Called with a side and its answer so far. If it is set, the model's reply is streamed."""
         self.trajectories = [self._load(side) for side in range(self.settings["sides"])]
 
     @classmethod
@@ -141,7 +143,10 @@ class StoredChat:
 
     def _resume(self, agent: Reasoner, side: int, turns: Sequence[ChatTurn]) -> Chat:
         chat = agent.chat()
-        chat.context = replace(chat.context, trajectory=self.trajectories[side])
+        on_answer = self.on_partial_answer and partial(self.on_partial_answer, side)
+        chat.context = replace(
+            chat.context, trajectory=self.trajectories[side], on_answer=on_answer
+        )
         for turn in turns:
             if turn.reply is not None:
                 chat.history += exchange([*self._open(turn.files), turn.text], turn.reply)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
@@ -54,9 +55,12 @@ class LiveChat:
         self.stored, self.revision = stored, 0
         self._tasks: list[asyncio.Task[object]] = []
         self._changed = asyncio.Event()
-        loop = asyncio.get_running_loop()
-        for trajectory in stored.trajectories:
-            trajectory.follow(lambda _: loop.call_soon_threadsafe(self._notify_change))
+        self.partial_answers = [""] * len(stored.trajectories)
+        """What each side's model has written of its answer, while that reply is unfinished."""
+        self._loop = asyncio.get_running_loop()
+        stored.on_partial_answer = self._on_partial_answer
+        for side, trajectory in enumerate(stored.trajectories):
+            trajectory.follow(partial(self._on_event, side))
 
     @property
     def running(self) -> list[bool]:
@@ -95,6 +99,15 @@ class LiveChat:
             async with asyncio.timeout(LONG_POLL_SECONDS):
                 while self.revision == revision and any(self.running):
                     await self._changed.wait()
+
+    def _on_event(self, side: int, _: object) -> None:
+        self.partial_answers[side] = ""
+        self._loop.call_soon_threadsafe(self._notify_change)
+
+    def _on_partial_answer(self, side: int, text: str) -> None:
+        if text != self.partial_answers[side]:
+            self.partial_answers[side] = text
+            self._notify_change()
 
     def _notify_change(self) -> None:
         self.revision += 1
@@ -166,10 +179,12 @@ class ChatRoutes:
         choice = SolverChoice(**choice) if choice else solvers.initial
         export_args = solvers.source, solvers.options(choice), (turns := stored.turns())
         sides = [
-            {"running": running, "events": trajectory.since(query_int(request, f"seen{side}"))}
-            for side, (trajectory, running) in enumerate(
-                zip(stored.trajectories, chat.running, strict=True)
-            )
+            {
+                "running": running,
+                "events": stored.trajectories[side].since(query_int(request, f"seen{side}")),
+                "partial_answer": chat.partial_answers[side],
+            }
+            for side, running in enumerate(chat.running)
         ]
         return json_response(
             {

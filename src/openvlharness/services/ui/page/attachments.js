@@ -27,7 +27,6 @@ class AttachmentList {
   /** Adds files that the server has already. */
   restore(uploads) {
     for (const upload of uploads) {
-      if (this.#items.some((item) => item.upload?.id === upload.id)) continue;
       this.#items.push({ name: upload.name, upload, node: h("div.attachment") });
       this.#renderItem(this.#items.at(-1));
     }

@@ -1,5 +1,6 @@
 // Chat view: streams a question's steps, and takes follow-ups.
 
+const MIN_POLL_SECONDS = 0.1; // a model may write a hundred tokens a second
 const SIDE_NAMES = ["With tools", "Without tools"];
 const ADVICE_BY_STATUS = {
   unavailable:
@@ -13,6 +14,7 @@ async function loadChatView(query, signal) {
   let [composer, chat] = await Promise.all([getComposer(), apiGet(path, {}, signal)]);
   signal.throwIfAborted(); // otherwise this would take the composer from the next view
   const events = chat.sides.map(() => []);
+  const partialAnswers = chat.sides.map(() => h("p.prose.partial-answer", { dir: "auto" }));
   const imageUrl = (image, size) => serverUrl(`api/${path}/pictures/${encodeURIComponent(image)}`, { size });
   const evidence = new EvidenceView(
     events.map((_, side) => ({ name: SIDE_NAMES[side], imageUrl })),
@@ -20,14 +22,12 @@ async function loadChatView(query, signal) {
   const isRunning = () => chat.sides.some((side) => side.running);
 
   function render() {
-    chat.sides.forEach((side, number) => (events[number] = events[number].concat(side.events)));
-    const states = chat.sides.map(({ running }, number) => {
-      const advice = !running && ADVICE_BY_STATUS[findLatestAnswer(events[number])?.status];
-      return {
-        events: events[number],
-        live: running,
-        annotation: advice && { node: h("p", advice) },
-      };
+    const states = chat.sides.map(({ running, ...side }, number) => {
+      events[number] = events[number].concat(side.events);
+      partialAnswers[number].textContent = side.partial_answer;
+      const advice = ADVICE_BY_STATUS[findLatestAnswer(events[number])?.status];
+      const node = running ? partialAnswers[number] : advice && h("p", advice);
+      return { events: events[number], live: running, annotation: node && { node } };
     });
     const turnCount = evidence.node.children.length;
     evidence.update(states);
@@ -59,8 +59,7 @@ async function loadChatView(query, signal) {
   /** With `isOwn`, the question was asked in this tab, and returns to the composer if it fails. */
   async function pollUntilFinished({ isOwn }) {
     try {
-      do await load();
-      while (isRunning());
+      for (await load(); isRunning(); await load()) await sleep(MIN_POLL_SECONDS);
     } catch (error) {
       if (signal.aborted) return;
       if (!(error instanceof ServerError)) throw error;

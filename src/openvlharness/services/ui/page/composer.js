@@ -100,7 +100,7 @@ class Composer {
   /** Puts an unanswered question back into the draft, where its files can be seen and removed. */
   restoreQuestion({ text, files }) {
     if (this.#isEmpty) this.setText(text);
-    this.#files.restore(files);
+    if (this.#files.isEmpty) this.#files.restore(files); // else they would join the user's new ones
   }
 
   attach(files) {
