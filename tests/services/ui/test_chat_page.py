@@ -225,7 +225,7 @@ def test_drafts_and_settings_stay_where_they_were_made(provider, ui, visit):
 def test_chats_are_searched_renamed_deleted_and_stay_current(provider, ui, visit):
     server = ui(provider("<answer>Прага</answer>", "<answer>Two</answer>"))
     first = server.ask("Which city?")["chat"]
-    home, tab = visit(server), visit(server, f"/chat?id={first}")
+    home, tab = visit(server), visit(server, f"/chat?id={first}", may_fail=True)
     server.ask("How many?")
     server.ask("Sure?", first)
     expect(tab.locator(".headline")).to_have_text(["Прага", "Two"])
@@ -238,6 +238,7 @@ def test_chats_are_searched_renamed_deleted_and_stay_current(provider, ui, visit
     home.get_by_role("button", name="Rename Which city?").click()
     home.get_by_role("button", name="Delete Trip").click()
     expect(home.get_by_text("No chat matches.")).to_be_visible()
+    expect(tab.locator(".composer .error-message")).to_contain_text("it may have been deleted")
 
 
 def test_the_list_follows_a_question_and_pairs_it_with_its_own_answer(

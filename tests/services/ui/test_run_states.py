@@ -84,6 +84,23 @@ def test_a_damaged_run_says_why_in_the_list_and_on_its_page(run, ui, visit, tmp_
     expect(page.get_by_role("button", name="Right 6")).to_be_visible()
 
 
+@pytest.mark.parametrize(
+    ("address", "cause", "link", "heading"),
+    [
+        ("/constructor", "There is no such page", "See all runs", "Runs"),
+        ("/chat?id=gone", "no such chat", "Ask a new question", "Ask, and see the evidence"),
+        ("/table?id=gone", "no such extraction", "See all tables", "Turn documents into a table"),
+    ],
+)
+def test_a_page_that_is_gone_leads_back_to_its_section(ui, visit, address, cause, link, heading):
+    page = visit(ui(), address, may_fail=True)
+    expect(page.locator(".empty")).to_contain_text(cause)
+    section = page.locator(".navbar [aria-current]").inner_text()
+    page.get_by_role("link", name=link).click()
+    expect(page.locator("h1")).to_have_text(heading)
+    expect(page.locator(".navbar [aria-current]")).to_have_text(section)
+
+
 def test_files_of_one_name_are_apart_and_a_deleted_run_loses_its_tick(run, ui, visit, tmp_path):
     for name in ("north", "south"):
         (tmp_path / name).mkdir()

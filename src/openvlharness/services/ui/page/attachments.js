@@ -24,17 +24,17 @@ class AttachmentList {
     return !this.#items.length;
   }
 
-  /** Adds files that the server has already. */
+  /** Replaces the files by some that the server has already. */
   restore(uploads) {
-    for (const upload of uploads) {
-      this.#items.push({ name: upload.name, upload, node: h("div.attachment") });
-      this.#renderItem(this.#items.at(-1));
-    }
+    const toItem = (upload) => ({ name: upload.name, upload, node: h("div.attachment") });
+    this.#items = uploads.map(toItem);
+    for (const item of this.#items) this.#renderItem(item);
     this.#render();
   }
 
   add(files) {
     this.#errors = [];
+    this.#onError("");
     for (const file of files) {
       if (file.size > this.#maxBytes) {
         const limit = `this page takes up to ${formatMegabytes(this.#maxBytes)}`;

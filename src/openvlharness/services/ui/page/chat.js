@@ -106,7 +106,7 @@ async function loadChatView(query, signal) {
     if (matchMedia("(hover: hover)").matches) composer.focus(); // else a keyboard would open
     if (evidence.node.children.length > 1) evidence.node.lastChild.scrollIntoView();
   };
-  return { title: truncate(chat.title, 60), section: "ask", node, onMount };
+  return { title: truncate(chat.title, 60), node, onMount };
 }
 
 /** Returns the answer to the last question, if there is one. Team members' answers are ignored. */

@@ -19,10 +19,11 @@ async function loadCompareView(query, signal) {
     return lists.at(-1).node;
   };
   const swapped = routeUrl("compare", { at: [...runPaths.slice(1), runPaths[0]] });
+  const title = formatComparisonName(comparison);
   const node = h(
     "div.page.comparison-page",
     renderToolbar(
-      [["Runs", routeUrl("runs")], [formatComparisonName(comparison)]],
+      [["Runs", routeUrl("runs")], [title]],
       renderButton(".ghost", "swap", "Swap", {
         href: swapped,
         title: "Use the next run as the baseline",
@@ -31,15 +32,8 @@ async function loadCompareView(query, signal) {
     renderComparison(comparison, { renderRows }),
   );
   await Promise.all(lists.map((list) => list.goToPage(1)));
-  const focusBy = (offset) => () => moveFocus(node, "a.item", offset);
-  const keys = { j: focusBy(1), k: focusBy(-1) };
-  return {
-    title: formatComparisonName(comparison),
-    section: "runs",
-    node,
-    keys,
-    onMount: () => restoreRowFocus(node),
-  };
+  const onMount = () => restoreRowFocus(node);
+  return { title, node, keys: listShortcuts(node, "a.item"), onMount };
 }
 
 const CHANGED_ROWS_PER_PAGE = 25;

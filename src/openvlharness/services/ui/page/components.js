@@ -76,6 +76,28 @@ function renderCommand(command) {
   return h("div.command", renderTextBlock(command), copy);
 }
 
+/** A form's error message. `show("")` hides it. */
+class ErrorMessage {
+  node = h("p.error-message", { role: "alert", hidden: "" });
+  show = (text) => ([this.node.textContent, this.node.hidden] = [text, !text]);
+}
+
+/** Calls `send` unless `form` is busy with an earlier call, and shows the server's refusal. */
+async function sendForm(form, problem, send) {
+  if (form.ariaBusy === "true") return;
+  form.ariaBusy = "true";
+  problem.show("");
+  try {
+    await send();
+  } catch (error) {
+    if (!(error instanceof ServerError)) throw error;
+    problem.show(error.message);
+    if (!error.status) waitForReconnect().then(() => problem.show(""));
+  } finally {
+    form.ariaBusy = "false";
+  }
+}
+
 function showErrorDialog(error) {
   alert(error.message);
 }
@@ -100,6 +122,16 @@ function renderToolbar(breadcrumbs, ...actions) {
   return h("div.toolbar", crumbs, h("div.actions", actions));
 }
 
+function renderHeading(title, subtitle, aside) {
+  return h("header.heading", h("div", h("h1", title), subtitle), aside);
+}
+
+/** Renders the link of a list's entry: a title over `lines`, between a preview and a badge. */
+function renderItemLink(attributes, { preview, title, lines, badge }) {
+  const text = h("div.item-text", h("p.item-title", { dir: "auto" }, title), lines);
+  return h("a.item", attributes, preview, text, badge);
+}
+
 function renderEmptyState(heading, ...content) {
   return h("div.empty", heading, content);
 }
@@ -114,11 +146,14 @@ function renderKeyHints(...hints) {
   return h("p.key-hints", hints.map(renderHint));
 }
 
-/** Moves focus to the next (`step` 1) or previous (-1) element that matches `selector`. */
-function moveFocus(root, selector, step) {
-  const items = [...root.querySelectorAll(selector)];
-  const current = items.indexOf(document.activeElement.closest(selector));
-  items[current < 0 ? 0 : current + step]?.focus();
+/** Returns the shortcuts `j` and `k`, which focus the next and the previous link in a list. */
+function listShortcuts(list, selector = "a") {
+  const moveFocus = (step) => () => {
+    const items = [...list.querySelectorAll(selector)];
+    const current = items.indexOf(document.activeElement.closest(selector));
+    items[current < 0 ? 0 : current + step]?.focus();
+  };
+  return { j: moveFocus(1), k: moveFocus(-1) };
 }
 
 /** Renders a preview image, or a placeholder icon if it is missing or fails to load. */

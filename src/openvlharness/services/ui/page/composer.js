@@ -12,7 +12,8 @@ async function getComposer() {
 
 /** The form of a question. Each chat has a draft of its own, and so has the home view. */
 class Composer {
-  #errorMessage = h("p.error-message", { role: "alert", hidden: "" });
+  #problem = new ErrorMessage();
+  showError = this.#problem.show;
   #textarea = h("textarea", { rows: 1, dir: "auto", "aria-label": "Question" });
   #compareCheckbox = h("input", { type: "checkbox" });
   #askButton = renderButton(".primary", "up", "Ask", { type: "submit" });
@@ -22,7 +23,6 @@ class Composer {
   #fileLists = new RenderCache();
   #settings;
   #chat = null;
-  #sending = false;
 
   constructor(menu) {
     this.uploadLimit = menu.upload_limit;
@@ -71,8 +71,8 @@ class Composer {
 
   get #files() {
     const key = `${this.#draftKey} files`;
-    const onError = (message) => this.showError(message);
-    return this.#fileLists.get(key, true, () => new AttachmentList(key, this.uploadLimit, onError));
+    const create = () => new AttachmentList(key, this.uploadLimit, this.showError);
+    return this.#fileLists.get(key, true, create);
   }
 
   set running(active) {
@@ -104,19 +104,13 @@ class Composer {
   }
 
   attach(files) {
-    this.showError("");
     this.#files.add(files);
     this.focus();
   }
 
-  showError(message) {
-    this.#errorMessage.textContent = message;
-    this.#errorMessage.hidden = !message;
-  }
-
   /** Asks a question in a new chat, and leaves the draft as it is. */
   async askInNewChat(text, getUploadIds, compare = this.#compareCheckbox.checked) {
-    await this.#whileSending(async () => {
+    await sendForm(this.node, this.#problem, async () => {
       const question = { text, choice: this.#settings.choice, compare };
       const { chat } = await apiPost("questions", { ...question, uploads: await getUploadIds() });
       location.hash = routeUrl("chat", { id: chat });
@@ -138,7 +132,7 @@ class Composer {
       "form.composer",
       { submit, novalidate: "", "aria-label": "Ask" },
       this.#picker.input,
-      this.#errorMessage,
+      this.#problem.node,
       this.#fileRow,
       h(
         "div.input-row",
@@ -171,7 +165,7 @@ class Composer {
     const [chat, text, files, key] = [this.#chat, this.#textarea.value, this.#files, this.#draftKey];
     const question = { text, choice: this.#settings.choice, chat: chat?.id };
     const compare = this.#compareCheckbox.checked;
-    await this.#whileSending(async () => {
+    await sendForm(this.node, this.#problem, async () => {
       const uploads = await files.getUploadIds();
       const reply = await apiPost("questions", { ...question, uploads, compare });
       if (key !== this.#draftKey) storeLocally(key, "");
@@ -180,20 +174,5 @@ class Composer {
       if (chat) chat.onAsked();
       else location.hash = routeUrl("chat", { id: reply.chat });
     });
-  }
-
-  async #whileSending(send) {
-    if (this.#sending) return;
-    [this.#sending, this.node.ariaBusy] = [true, "true"];
-    this.showError("");
-    try {
-      await send();
-    } catch (error) {
-      if (!(error instanceof ServerError)) throw error;
-      this.showError(error.message);
-      if (!error.status) waitForReconnect().then(() => this.showError(""));
-    } finally {
-      [this.#sending, this.node.ariaBusy] = [false, "false"];
-    }
   }
 }

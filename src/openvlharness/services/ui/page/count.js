@@ -6,14 +6,12 @@ const COUNT_HELP =
   "or adds or drops an object.";
 
 async function loadCountView(query, signal) {
-  const problem = h("p.error-message", { role: "alert", hidden: "" });
-  const showError = (text) => ([problem.textContent, problem.hidden] = [text, !text]);
+  const problem = new ErrorMessage();
   const onFiles = ([file]) =>
     uploadFile(file).then(
       ({ id }) => (location.hash = routeUrl("count", { file: id })),
-      (error) => showError(error.message),
+      (error) => problem.show(error.message),
     );
-  const view = { title: "Count", section: "count", onFiles };
   const file = query.get("file");
   if (!file) {
     const { input, dropzone } = renderFilePicker("a photo", onFiles);
@@ -21,23 +19,23 @@ async function loadCountView(query, signal) {
       "div.page.home-page",
       h("h1", "Count by pointing"),
       h("p.intro", "Draw a box around one object, and all that look like it are counted."),
-      h("div.composer", input, problem, h("div.files", h("div.attachments"), dropzone)),
+      h("div.composer", input, problem.node, h("div.files", h("div.attachments"), dropzone)),
     );
-    return { ...view, node };
+    return { title: "Count", node, onFiles };
   }
   const path = `uploads/${encodeURIComponent(file)}`;
   const image = await apiGet(`${path}/about`, {}, signal);
-  const counter = new PointCounter(image, path, showError);
+  const counter = new PointCounter(image, path, problem.show);
   const node = h(
     "div.page",
     renderToolbar(
       [["Count", routeUrl("count")], [image.name]],
       renderButton(".ghost", "cross", "Start again", { click: () => counter.reset() }),
     ),
-    problem,
+    problem.node,
     counter.node,
   );
-  return { ...view, node };
+  return { title: "Count", node, onFiles };
 }
 
 /** An image with the boxes that are counted in it. They are kept in the browser. */

@@ -8,13 +8,9 @@ async function loadExtractView(query, signal) {
     getComposer(),
     apiGet("tables", { limit }, signal),
   ]);
-  const problem = h("p.error-message", { role: "alert", hidden: "" });
-  const showError = (text) => ([problem.textContent, problem.hidden] = [text, !text]);
-  const files = new AttachmentList("ovl-extract files", composer.uploadLimit, showError);
-  const onFiles = (chosen) => {
-    showError("");
-    files.add(chosen);
-  };
+  const problem = new ErrorMessage();
+  const files = new AttachmentList("ovl-extract files", composer.uploadLimit, problem.show);
+  const onFiles = (chosen) => files.add(chosen);
   const { input, dropzone } = renderFilePicker("receipts, forms or invoices", onFiles);
   const fields = h("input.field", {
     value: localStorage.getItem(FIELDS_STORAGE_KEY) ?? "merchant, date:date, total:money",
@@ -23,28 +19,22 @@ async function loadExtractView(query, signal) {
     input: () => storeLocally(FIELDS_STORAGE_KEY, fields.value),
   });
 
-  async function submit(event) {
+  function submit(event) {
     event.preventDefault();
-    if (form.ariaBusy === "true") return;
-    if (files.isEmpty) return showError("Add some files first.");
-    form.ariaBusy = "true";
-    try {
+    if (files.isEmpty) return problem.show("Add some files first.");
+    sendForm(form, problem, async () => {
       const body = { fields: fields.value, choice: composer.defaultChoice };
       const { table } = await apiPost("tables", { ...body, uploads: await files.getUploadIds() });
       files.clear();
       location.hash = routeUrl("table", { id: table });
-    } catch (error) {
-      if (!(error instanceof ServerError)) throw error;
-      showError(error.message);
-    }
-    form.ariaBusy = "false";
+    });
   }
 
   const form = h(
     "form.composer",
     { submit, "aria-label": "Extract" },
     input,
-    problem,
+    problem.node,
     h("div.files", files.node, dropzone),
     h(
       "div.input-row",
@@ -66,7 +56,7 @@ async function loadExtractView(query, signal) {
     tables.length && [h("h2", "Earlier tables"), h("ul.list", tables.map(renderTableItem))],
     more && renderButton(".ghost", "down", "Show more", { href: `#/extract?limit=${2 * limit}` }),
   );
-  return { title: "Extract", section: "extract", node, onFiles };
+  return { title: "Extract", node, onFiles };
 }
 
 function renderTableItem({ id, title, updated }) {
@@ -76,11 +66,7 @@ function renderTableItem({ id, title, updated }) {
   const when = formatRunDateAndTag({ created: 1000 * updated });
   return h(
     "li.with-actions",
-    h(
-      "a.item",
-      { href: routeUrl("table", { id }) },
-      h("div.item-text", h("p.item-title", title), h("p.muted", when)),
-    ),
+    renderItemLink({ href: routeUrl("table", { id }) }, { title, lines: h("p.muted", when) }),
     renderIconButton("trash", `Delete ${truncate(title, 40)}`, { click: remove }),
   );
 }

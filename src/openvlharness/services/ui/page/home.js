@@ -40,7 +40,7 @@ async function loadHomeView(_, signal) {
     chats.node,
   );
   poll(signal, REFRESH_SECONDS, () => chats.refresh());
-  return { title: "Ask", section: "ask", node, onMount: () => composer.focus() };
+  return { title: "Ask", node, onMount: () => composer.focus() };
 }
 
 /** The latest chats, or those that match a search. */
@@ -96,18 +96,15 @@ class ChatList {
       for (const suffix of ["", " files"]) storeLocally(`ovl-draft ${id}${suffix}`, "");
       change("delete", {});
     };
+    const count = followUps && ` · ${pluralize(followUps, "follow-up")}`;
+    const content = {
+      preview: renderPreview(previewUrl),
+      title: truncate(title, 160),
+      lines: h("p.muted", h("bdi", summary), count),
+    };
     return h(
       "li.with-actions",
-      h(
-        "a.item",
-        { href: routeUrl("chat", { id }) },
-        renderPreview(previewUrl),
-        h(
-          "div.item-text",
-          h("p.item-title", { dir: "auto" }, truncate(title, 160)),
-          h("p.muted", h("bdi", summary), followUps && ` · ${pluralize(followUps, "follow-up")}`),
-        ),
-      ),
+      renderItemLink({ href: routeUrl("chat", { id }) }, content),
       renderIconButton("pencil", `Rename ${truncate(title, 40)}`, { click: rename }),
       renderIconButton("trash", `Delete ${truncate(title, 40)}`, { click: remove }),
     );

@@ -16,7 +16,10 @@ function routeUrl(view, fields) {
 
 function parseCurrentRoute() {
   const [, view, query] = location.hash.match(/^(?:#\/?)?([^?]*)\??(.*)$/s);
-  return { view: view || "ask", query: new URLSearchParams(query) };
+  const hasView = (name) => Object.hasOwn(SECTIONS[name].views, view || "ask");
+  const section = Object.keys(SECTIONS).find(hasView);
+  const load = SECTIONS[section]?.views[view || "ask"];
+  return { section: section ?? "runs", load, query: new URLSearchParams(query) };
 }
 
 /** Updates the URL without navigating, for a change that the view has already rendered. */
@@ -25,32 +28,30 @@ function replaceRoute(view, fields) {
 }
 
 /**
- * Views by route name. A view is an `async (query, signal)` function that returns
- * `{ title, section, node, keys, onFiles, onMount }`. `signal` aborts on navigation away, `keys` maps
- * keyboard shortcuts to handlers, `onFiles` takes dropped files in place of the composer, and
- * `onMount()` is called once `node` is in the document.
+ * The sections of the navigation bar: the views in each by route name, and the label of the link
+ * back to it from an error page.
+ *
+ * A view is an `async (query, signal)` function that returns `{ title, node, keys, onFiles,
+ * onMount }`. `signal` aborts on navigation away, `keys` maps keyboard shortcuts to handlers,
+ * `onFiles` takes dropped files in place of the composer, and `onMount()` is called once `node` is
+ * in the document.
  */
-const VIEWS = new Map([
-  ["ask", loadHomeView],
-  ["chat", loadChatView],
-  ["extract", loadExtractView],
-  ["table", loadTableView],
-  ["count", loadCountView],
-  ["runs", loadRunsView],
-  ["run", loadRunView],
-  ["row", loadRowView],
-  ["compare", loadCompareView],
-  ["pair", loadPairView],
-  ["job", loadJobView],
-]);
-
-/** Where the error page of a view leads, if not to the runs. */
-const EXITS = new Map([
-  ["ask", ["ask", "Ask a new question"]],
-  ["chat", ["ask", "Ask a new question"]],
-  ["table", ["extract", "See all tables"]],
-  ["count", ["count", "Choose a photo"]],
-]);
+const SECTIONS = {
+  ask: { exit: "Ask a new question", views: { ask: loadHomeView, chat: loadChatView } },
+  extract: { exit: "See all tables", views: { extract: loadExtractView, table: loadTableView } },
+  count: { exit: "Choose a photo", views: { count: loadCountView } },
+  runs: {
+    exit: "See all runs",
+    views: {
+      runs: loadRunsView,
+      run: loadRunView,
+      row: loadRowView,
+      compare: loadCompareView,
+      pair: loadPairView,
+      job: loadJobView,
+    },
+  },
+};
 
 const main = document.getElementById("view");
 let navigation = new AbortController();
@@ -60,21 +61,21 @@ let fileHandler;
 async function renderCurrentRoute() {
   navigation.abort();
   navigation = new AbortController();
-  const [{ signal }, { view, query }] = [navigation, parseCurrentRoute()];
+  const [{ signal }, { load, query }] = [navigation, parseCurrentRoute()];
   [shortcuts, main.ariaBusy] = [{}, "true"];
   try {
-    if (!VIEWS.has(view)) throw new ServerError("There is no such page", 404);
-    const ready = await VIEWS.get(view)(query, signal);
+    if (!load) throw new ServerError("There is no such page", 404);
+    const ready = await load(query, signal);
     if (!signal.aborted) mountView(ready);
   } catch (error) {
     createErrorHandler(signal)(error);
   }
 }
 
-function mountView({ title, section, node, keys = {}, onFiles, onMount }) {
+function mountView({ title, node, keys = {}, onFiles, onMount }) {
   document.title = `${title} · OpenVLHarness`;
   for (const link of document.querySelectorAll(".navbar nav a")) {
-    link.ariaCurrent = link.hash === routeUrl(section) ? "page" : null;
+    link.ariaCurrent = link.hash === routeUrl(parseCurrentRoute().section) ? "page" : null;
   }
   document.querySelector("dialog")?.close();
   main.replaceChildren(node);
@@ -88,13 +89,13 @@ function mountView({ title, section, node, keys = {}, onFiles, onMount }) {
 function createErrorHandler(signal) {
   return (error) => {
     if (signal.aborted) return;
-    const [section, linkLabel] = EXITS.get(parseCurrentRoute().view) ?? ["runs", "See all runs"];
+    const { section } = parseCurrentRoute();
     const state = renderEmptyState(
       h("h1", "This cannot be shown"),
       h("p", `${error.message}.`),
-      renderButton("", null, linkLabel, { href: routeUrl(section) }),
+      renderButton("", null, SECTIONS[section].exit, { href: routeUrl(section) }),
     );
-    mountView({ title: "Cannot be shown", section, node: h("div.page", state) });
+    mountView({ title: "Cannot be shown", node: h("div.page", state) });
     if (!(error instanceof ServerError)) throw error;
   };
 }

@@ -20,22 +20,15 @@ function renderRowItem(row, at, href, answers, trailing) {
     row.picture && serverUrl(`api/row/pictures/${row.picture}`, { at, size: "small" });
   const renderAnswer = ([name, text]) => text && h("span", h("span.muted", name), h("bdi", text));
   const name = row.repeat ? `${row.id}, repeat ${row.repeat + 1}` : row.id;
-  const details = [name, ...Object.values(row.labels), ...row.tools.map(formatToolName)];
-  return h(
-    "li",
-    h(
-      "a.item",
-      { href, "data-row": `${row.id} ${row.repeat}` },
-      renderPreview(previewUrl),
-      h(
-        "div.item-text",
-        h("p.item-title", { dir: "auto" }, row.question || "(no text)"),
-        h("p.answers", answers.map(renderAnswer)),
-        h("p.muted.item-meta", details.join(" · ")),
-      ),
-      trailing,
-    ),
-  );
+  const tools = row.tools.map(formatToolName);
+  const details = [name, ...Object.values(row.labels), ...tools].join(" · ");
+  const content = {
+    preview: renderPreview(previewUrl),
+    title: row.question || "(no text)",
+    lines: [h("p.answers", answers.map(renderAnswer)), h("p.muted.item-meta", details)],
+    badge: trailing,
+  };
+  return h("li", renderItemLink({ href, "data-row": `${row.id} ${row.repeat}` }, content));
 }
 
 /** Controls that filter a run's rows by outcome, category, tool and text. */
@@ -173,7 +166,7 @@ function buildRowView(rows, { breadcrumbs, actions, position, links, names = [] 
     return () => href && (location.hash = href);
   });
   const keys = { j: next, ArrowRight: next, k: previous, ArrowLeft: previous, Escape: back };
-  return { title: `Row ${id}`, section: "runs", node, keys };
+  return { title: `Row ${id}`, node, keys };
 }
 
 /**

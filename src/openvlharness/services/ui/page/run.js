@@ -14,19 +14,10 @@ function renderRunSummary(run) {
     "aria-valuemax": run.rows,
     ...progress,
   };
+  const about = compact([run.model, run.solver, formatRunDateAndTag(run)]).join(" · ");
+  const subtitle = h("p.muted", { title: run.folder }, about);
   return [
-    h(
-      "header.heading",
-      h(
-        "div",
-        h("h1", run.benchmark, renderStateBadge(run)),
-        h(
-          "p.muted",
-          { title: run.folder },
-          compact([run.model, run.solver, formatRunDateAndTag(run)]).join(" · "),
-        ),
-      ),
-    ),
+    renderHeading([run.benchmark, renderStateBadge(run)], subtitle),
     run.stopped && h("p.warnings", `The run stopped early: ${run.stopped}`),
     run.state === "stopped" &&
       h("p.muted", "To resume it, repeat its command with ", h("code", `--run-dir ${run.run}`)),
@@ -188,19 +179,9 @@ async function loadRunView(query, signal) {
     h("div.with-aside", rows, sidebar),
     renderKeyHints(["j k", "next and previous row"], ["Enter", "open"], ["/", "search"]),
   );
-  const keys = {
-    j: () => moveFocus(list, "a", 1),
-    k: () => moveFocus(list, "a", -1),
-    "/": () => filters.search.focus(),
-  };
-  const onMount = () => restoreRowFocus(list);
-  return {
-    title: `${run.about.benchmark}, ${formatRunName(run.about)}`,
-    section: "runs",
-    node,
-    keys,
-    onMount,
-  };
+  const title = `${run.about.benchmark}, ${formatRunName(run.about)}`;
+  const keys = { ...listShortcuts(list), "/": () => filters.search.focus() };
+  return { title, node, keys, onMount: () => restoreRowFocus(list) };
 }
 
 function renderNoRows(clearFilter) {

@@ -8,20 +8,21 @@ const OUTCOMES = new Map([
   ["unscored", { name: "Not scored", tone: "idle", icon: "dash" }],
 ]);
 
+function renderBadge(tone, content, title) {
+  return h("span.badge", { "data-tone": tone, title }, content);
+}
+
 function renderOutcomeBadge({ outcome, merit: score }) {
   const { name, tone, icon: iconName } = OUTCOMES.get(outcome);
   const text = outcome === "partial" ? `${Math.round(100 * score)}%` : name;
-  return h("span.badge", { "data-tone": tone, title: name }, renderIcon(iconName), text);
+  return renderBadge(tone, [renderIcon(iconName), text], name);
 }
 
 function renderStateBadge({ state, stopped, error }) {
-  if (state === "finished" && error) {
-    return h("span.badge", { "data-tone": "bad", title: error }, "No answers");
-  }
-  if (state === "finished") return null;
-  if (state === "waiting") return h("span.badge", { "data-tone": "idle" }, "Waiting");
-  if (state === "running") return h("span.badge.live", { "data-tone": "busy" }, "Running");
-  return h("span.badge", { "data-tone": "warn", title: stopped }, "Stopped");
+  if (state === "finished") return error && renderBadge("bad", "No answers", error);
+  if (state === "waiting") return renderBadge("idle", "Waiting");
+  if (state === "running") return renderBadge("busy", "Running");
+  return renderBadge("warn", "Stopped", stopped);
 }
 
 /** Returns a run's score. A run in progress has only the mean of its rows so far. */
@@ -148,19 +149,14 @@ async function loadRunsView(_, signal) {
     listing = await fetchListing();
     render();
   });
-  const heading = h(
-    "div",
-    h("h1", "Runs"),
-    h("p.muted", "In ", h("code", renderBreakable(listing.folder))),
-  );
-  const node = h("div.page", h("header.heading", heading, hint), groups, selectionBar);
+  const folder = h("p.muted", "In ", h("code", renderBreakable(listing.folder)));
+  const node = h("div.page", renderHeading("Runs", folder, hint), groups, selectionBar);
   lastRowOpened = null; // another run may have a row with the same id
-  const focusBy = (offset) => () => moveFocus(groups, "a", offset);
   const onMount = () => {
     scrollTo(0, runListState.scroll);
     addEventListener("scroll", () => (runListState.scroll = scrollY), { signal });
   };
-  return { title: "Runs", section: "runs", node, keys: { j: focusBy(1), k: focusBy(-1) }, onMount };
+  return { title: "Runs", node, keys: listShortcuts(groups), onMount };
 }
 
 function renderDamagedList(items) {
@@ -168,7 +164,7 @@ function renderDamagedList(items) {
     h(
       "li.item",
       h("div.item-text", h("p.item-title", renderBreakable(at)), h("p.muted", damage)),
-      h("span.badge", { "data-tone": "bad" }, "Damaged"),
+      renderBadge("bad", "Damaged"),
     );
   return h(
     "section",
@@ -190,6 +186,23 @@ function renderNoRuns() {
   );
 }
 
+/** The numeric columns of runs, as `[name, priority, format]`. Narrow pages hide some. */
+function getNumericColumns(hasCost) {
+  const formatDone = ({ done, rows }) =>
+    formatNumber(done) + (done < rows ? ` of ${formatNumber(rows)}` : "");
+  const formatFailed = (run) => {
+    const failed = countFailedRows(run);
+    return h(failed ? "span.has-failures" : "span", formatNumber(failed));
+  };
+  return [
+    ["Rows", "medium", formatDone],
+    ["Failed", "medium", formatFailed],
+    ["Tokens per row", "low", formatTokensPerRow],
+    ["Time per row", "low", formatTimePerRow],
+    ...(hasCost ? [["Cost", "medium", formatCost]] : []),
+  ];
+}
+
 function renderRunTable(name, hasCost) {
   const renderHeader = (selector, ...text) => h(`th${selector}`, { scope: "col" }, text);
   const head = h(
@@ -197,11 +210,9 @@ function renderRunTable(name, hasCost) {
     renderHeader(".checkbox-cell", h("span.visually-hidden", "Compare")),
     renderHeader(".run-name", "Run"),
     renderHeader(".score", "Score", h("span.medium-priority", ", with its 95% interval")),
-    renderHeader(".numeric.medium-priority", "Rows"),
-    renderHeader(".numeric.medium-priority", "Failed"),
-    renderHeader(".numeric.low-priority", "Tokens per row"),
-    renderHeader(".numeric.low-priority", "Time per row"),
-    hasCost && renderHeader(".numeric.medium-priority", "Cost"),
+    getNumericColumns(hasCost).map(([text, priority]) =>
+      renderHeader(`.numeric.${priority}-priority`, text),
+    ),
   );
   const body = h("tbody");
   return { node: h("section", h("h2", name), h("table.runs", h("thead", head), body)), body };
@@ -236,31 +247,14 @@ class RunTableRow {
 
   update(run, hasCost) {
     const cells = this.#cache.get("cells", JSON.stringify([run, hasCost]), () => {
-      const [failed, isPartial] = [countFailedRows(run), run.done < run.rows];
-      const done = isPartial
-        ? `${formatNumber(run.done)} of ${formatNumber(run.rows)}`
-        : formatNumber(run.done);
       this.#link.textContent = formatRunName(run);
       setChildren(this.#state, renderStateBadge(run));
-      return [
-        h(
-          "td.score",
-          h(
-            "div",
-            h("strong", formatScore(run)),
-            renderScoreBar(run),
-            h("span.muted", formatInterval(run)),
-          ),
-        ),
-        h("td.numeric.medium-priority", done),
-        h(
-          failed ? "td.numeric.medium-priority.has-failures" : "td.numeric.medium-priority",
-          formatNumber(failed),
-        ),
-        h("td.numeric.low-priority", formatTokensPerRow(run)),
-        h("td.numeric.low-priority", formatTimePerRow(run)),
-        hasCost && h("td.numeric.medium-priority", formatCost(run)),
-      ];
+      const interval = h("span.muted", formatInterval(run));
+      const score = h("div", h("strong", formatScore(run)), renderScoreBar(run), interval);
+      const numbers = getNumericColumns(hasCost).map(([, priority, format]) =>
+        h(`td.numeric.${priority}-priority`, format(run)),
+      );
+      return [h("td.score", score), numbers];
     });
     setChildren(this.#node, this.#staticCells, cells);
     return this.#node;
@@ -269,21 +263,13 @@ class RunTableRow {
 
 function renderJobList(jobs) {
   const renderItem = ({ at, method, cell, optimizer_seed: seed, verdict }) => {
-    const badge = verdict.tone === "busy" ? "span.badge.live" : "span.badge";
-    return h(
-      "li",
-      h(
-        "a.item",
-        { href: routeUrl("job", { at }) },
-        h(
-          "div.item-text",
-          h("p.item-title", `${method} on ${cell.task}`),
-          h("p.answers", verdict.headline),
-          h("p.muted.item-meta", `${formatJobSolver(cell)} · seed ${seed} · ${at}`),
-        ),
-        h(badge, { "data-tone": verdict.tone }, verdict.label),
-      ),
-    );
+    const details = `${formatJobSolver(cell)} · seed ${seed} · ${at}`;
+    const content = {
+      title: `${method} on ${cell.task}`,
+      lines: [h("p.answers", verdict.headline), h("p.muted.item-meta", details)],
+      badge: renderBadge(verdict.tone, verdict.label),
+    };
+    return h("li", renderItemLink({ href: routeUrl("job", { at }) }, content));
   };
   return h("section", h("h2", "Prompt optimization"), h("ul.list.jobs", jobs.map(renderItem)));
 }
@@ -313,5 +299,5 @@ async function loadJobView(query, signal) {
     renderToolbar([["Runs", routeUrl("runs")], [at]], save),
     body,
   );
-  return { title: `${job.method} on ${job.cell.task}`, section: "runs", node };
+  return { title: `${job.method} on ${job.cell.task}`, node };
 }

@@ -4,10 +4,11 @@ async function loadTableView(query, signal) {
   const path = `tables/${encodeURIComponent(query.get("id") ?? "")}`;
   const [cache, source] = [new RenderCache(), new CellSource(signal)];
   const [status, body] = [h("p.muted", { role: "status" }), h("tbody")];
-  const [problem, saved] = [h("p.error-message", { role: "alert" }), h("div")];
-  const showError = (text) => ([problem.textContent, problem.hidden] = [text, !text]);
-  const post = (action, fields = {}) =>
-    apiPost(`${path}/${action}`, fields).catch((error) => void showError(error.message));
+  const [problem, saved] = [new ErrorMessage(), h("div")];
+  const post = (action, fields = {}) => {
+    problem.show("");
+    return apiPost(`${path}/${action}`, fields).catch((error) => void problem.show(error.message));
+  };
   const renderAction = (action, icon, label) =>
     renderButton("", icon, label, { click: () => post(action).then(load) });
   const [stop, resume] = [renderAction("stop", "stop", "Stop"), renderAction("resume", "right", "Resume")];
@@ -21,7 +22,7 @@ async function loadTableView(query, signal) {
     const progress = done < total ? `${formatNumber(done)} of ${pluralize(total, "file")} read` : pluralize(total, "file");
     status.textContent = `${progress} · ${pluralize(toCheck, "cell")} to check`;
     [stop.hidden, resume.hidden] = [!running, running || done === total];
-    if (table.error) showError(`It stopped: ${table.error}`);
+    if (table.error) problem.show(`It stopped: ${table.error}`);
     const rows = table.rows.map((row) =>
       cache.get(row.number, true, () => new TableRow(row, table.fields, source, saveCell)).update(row),
     );
@@ -31,14 +32,12 @@ async function loadTableView(query, signal) {
   }
 
   async function saveCell(cell) {
-    showError("");
     const isSaved = Boolean(await post("cells", cell));
     if (isSaved) await load();
     return isSaved;
   }
 
   async function saveDataset() {
-    showError("");
     const { rows, commands } = (await post("dataset")) ?? {};
     if (!rows) return;
     const text = `Saved ${pluralize(rows, "row")} that need no check. To measure, and to improve:`;
@@ -46,7 +45,6 @@ async function loadTableView(query, signal) {
     announce("Saved");
   }
 
-  showError("");
   await load();
   poll(signal, 1, () => (table.running || table.done < table.matching) && load());
   const renderDownload = (format) =>
@@ -54,16 +52,13 @@ async function loadTableView(query, signal) {
       href: serverUrl(`api/${path}/table.${format.toLowerCase()}`),
       download: "",
     });
+  const save = renderButton("", "check", "Save as dataset", { click: saveDataset });
   const head = ["File", ...table.fields].map((name) => h("th", { scope: "col" }, name));
   const node = h(
     "div.page",
     renderToolbar([["Extract", routeUrl("extract")], [table.title]], renderDownload("CSV"), renderDownload("xlsx")),
-    h(
-      "header.heading",
-      h("div", h("h1", table.title), status),
-      h("div.actions", stop, resume, renderButton("", "check", "Save as dataset", { click: saveDataset })),
-    ),
-    problem,
+    renderHeading(table.title, status, h("div.actions", stop, resume, save)),
+    problem.node,
     saved,
     h(
       "div.table-layout",
@@ -72,7 +67,7 @@ async function loadTableView(query, signal) {
     ),
     renderKeyHints(["Enter", "confirm or correct a cell, and go to the next that needs a check"]),
   );
-  return { title: table.title, section: "extract", node };
+  return { title: table.title, node };
 }
 
 /** One file's row. Its inputs are reused across updates, so they keep focus and typed text. */
