@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import check_writable, write_atomically
-from openvlharness.base.text import Json, strip_control_characters, to_json
+from openvlharness.base.text import Json, strip_control_characters
 from openvlharness.cli.options import (
     FLAG,
     add_shared_options,
     add_solver_options,
-    overrides_from_args,
+    config_from_args,
 )
+from openvlharness.cli.output import print_json
 
 if TYPE_CHECKING:
     from openvlharness.agents.types import Answer
@@ -49,8 +50,6 @@ def ask_command(args: argparse.Namespace) -> int:
     from openvlharness.api.reasoner import parse_ask_arguments
     from openvlharness.builders.solver import build_solver
     from openvlharness.cli.steps import StepPrinter
-    from openvlharness.config.load import load_config
-    from openvlharness.trajectory.events import Trajectory
 
     parse_ask_arguments(args.words)  # reject wrong usage before anything is loaded
     _check_quoted(args.words)
@@ -58,14 +57,11 @@ def ask_command(args: argparse.Namespace) -> int:
     if args.report:
         _check_report_path(args.report)
     limits = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
-    config = load_config(args.config, overrides_from_args(args, **limits))
-    trajectory = Trajectory()
+    agent = build_solver(config_from_args(args, **limits))
+    steps = StepPrinter(quiet=args.quiet, disabled_tools=agent.disabled_tools)
+    trajectory = steps.trajectory
     try:
-        with (
-            build_solver(config) as agent,
-            StepPrinter(quiet=args.quiet, disabled_tools=agent.disabled_tools) as steps,
-        ):
-            trajectory.follow(steps.on_event)
+        with agent, steps:
             answer = agent.ask(*args.words, output=schema, pages=args.pages, trajectory=trajectory)
         _print_answer(answer, args)
     finally:
@@ -87,11 +83,9 @@ def _print_answer(answer: Answer, args: argparse.Namespace) -> None:
         from openvlharness.api.generation import to_generate_result
         from openvlharness.api.reasoner import parse_ask_arguments
 
-        result = to_generate_result(answer, parse_ask_arguments(args.words))
-        sys.stdout.buffer.write(to_json(result, indent=True) + b"\n")
+        print_json(to_generate_result(answer, parse_ask_arguments(args.words)))
     elif answer.status == "answered":
-        print(strip_control_characters(answer.text))
-    sys.stdout.flush()
+        print(strip_control_characters(answer.text), flush=True)
 
 
 def _check_quoted(words: list[str]) -> None:

@@ -15,7 +15,11 @@ from typing import TYPE_CHECKING
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import open_input_file
 from openvlharness.base.text import one_line, strip_control_characters
-from openvlharness.cli.options import FLAG, add_solver_options, overrides_from_args
+from openvlharness.cli.options import (
+    FLAG,
+    add_solver_options,
+    config_from_args,
+)
 
 if TYPE_CHECKING:
     from openvlharness.api.reasoner import Reasoner
@@ -40,12 +44,10 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
 
 def chat_command(args: argparse.Namespace) -> int:
     from openvlharness.builders.solver import build_solver
-    from openvlharness.config.load import load_config
     from openvlharness.services.chats.store import HistoryStore
     from openvlharness.services.chats.stored_chat import list_chats
 
-    config = load_config(args.config, overrides_from_args(args))
-    with build_solver(config) as agent, closing(HistoryStore()) as store:
+    with build_solver(config_from_args(args)) as agent, closing(HistoryStore()) as store:
         chat = TerminalChat(agent, store, args.quiet)
         if args.resume and not (args.id or (latest := list_chats(store, "", 1))):
             raise InputError("there is no chat to continue")

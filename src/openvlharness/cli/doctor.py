@@ -9,11 +9,15 @@ from functools import partial
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import one_line, pluralize
-from openvlharness.cli.options import MULTIPLE, add_solver_options, overrides_from_args
+from openvlharness.cli.options import (
+    MULTIPLE,
+    add_solver_options,
+    config_from_args,
+)
 from openvlharness.cli.steps import StepPrinter
-from openvlharness.config.load import load_config
 from openvlharness.config.schema import Config
 from openvlharness.runtime import Runtime
+from openvlharness.services.doctor.checks import run_checks
 from openvlharness.services.doctor.probes import CheckResult
 from openvlharness.trajectory.events import EventListener, ProgressUpdated, TrajectoryEvent
 
@@ -26,8 +30,6 @@ def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def doctor_command(args: argparse.Namespace) -> int:
-    from openvlharness.services.doctor.checks import run_checks
-
     return _print_results(_run_checks(run_checks, args))
 
 
@@ -60,7 +62,7 @@ def _print_results(results: Iterator[CheckResult]) -> int:
 def _run_checks(checks: CheckSuite, args: argparse.Namespace) -> Iterator[CheckResult]:
     """Load the configuration and yield the results of `checks`, showing download progress."""
     try:
-        config = load_config(args.config, overrides_from_args(args))
+        config = config_from_args(args)
     except ConfigError as error:
         yield CheckResult("configuration", "failed", str(error))
         return

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import InputError, MissingExtraError, OvlError
 from openvlharness.base.files import check_writable, write_atomically
-from openvlharness.base.text import one_line, pluralize, to_json
-from openvlharness.cli.listing import format_table
+from openvlharness.base.text import one_line, pluralize
 from openvlharness.cli.options import (
     FLAG,
     TOPOLOGIES,
@@ -23,6 +22,7 @@ from openvlharness.cli.options import (
     evaluation_settings,
     overrides_from_args,
 )
+from openvlharness.cli.output import format_table, print_json
 
 if TYPE_CHECKING:
     from openvlharness.evaluation.spec import EvalSpec
@@ -133,8 +133,7 @@ def _print_summaries(runs: Sequence[Sequence[Summary]], args: argparse.Namespace
     ]
     if args.json and summaries:
         listed = [summary.as_json() | {"folder": str(summary.folder)} for summary in summaries]
-        result = {"summaries": listed, "comparisons": comparisons}
-        print(to_json(result, indent=True).decode())
+        print_json({"summaries": listed, "comparisons": comparisons})
     elif summaries:
         # A comparison with a warning comes before the scores that it casts doubt on.
         first = [format_comparison(each) for each in comparisons if each.warning]
@@ -167,7 +166,7 @@ def compare_command(args: argparse.Namespace) -> int:
         check_writable(args.html)
     comparisons = compare_runs([folder.expanduser() for folder in args.runs])
     if args.json:
-        print(to_json({"comparisons": comparisons}, indent=True).decode())
+        print_json({"comparisons": comparisons})
     else:
         print("\n\n".join(map(format_comparison, comparisons)))
     if args.html:
@@ -218,8 +217,7 @@ def score_command(args: argparse.Namespace) -> int:
         print(one_line(notice, 600), file=sys.stderr)
     summary = scored.summary
     if args.json:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(to_json(scored.as_json(), indent=True) + b"\n")
+        print_json(scored.as_json())
     else:
         print(format_summary(summary))
     _check_scored(summary, path)
@@ -295,7 +293,7 @@ def _report_sweep(points: list[SweepPoint], folder: Path, *, as_json: bool) -> N
 
     records = [point.as_json() for point in points]
     if as_json:
-        print(to_json({"cells": records}, indent=True).decode())
+        print_json({"cells": records})
     else:
         print(format_table([_sweep_table_row(point) for point in points]), flush=True)
     write_csv(folder / "sweep.csv", records)

@@ -8,16 +8,16 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from openvlharness.base.errors import InputError, OvlError
-from openvlharness.base.files import atomic_file, check_writable
+from openvlharness.base.errors import OvlError
+from openvlharness.base.files import atomic_file
 from openvlharness.base.text import pluralize
 from openvlharness.cli.options import (
-    COUNT,
     FLAG,
     add_shared_options,
     add_solver_options,
-    overrides_from_args,
+    config_from_args,
 )
+from openvlharness.cli.output import check_output_path
 
 if TYPE_CHECKING:
     from openvlharness.api.extracted_row import ExtractedRow
@@ -56,8 +56,7 @@ def add_extract_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sources", **FLAG, help="add each value's page, box and quote")
     add("-q", "--quiet", **FLAG, help="show warnings and errors, but no progress")
     run = parser.add_argument_group("run")
-    add_shared_options(run, "--num-proc")
-    run.add_argument("--workers", **COUNT, help="start N Dask workers on this machine")
+    add_shared_options(run, "--num-proc", "--workers")
     run.add_argument("--scheduler", metavar="ADDRESS", help="read the files on this Dask cluster")
     run.add_argument(
         "--work-dir",
@@ -72,21 +71,17 @@ def extract_command(args: argparse.Namespace) -> int:
     from openvlharness.builders.solver import build_solver
     from openvlharness.cli.ask import load_schema
     from openvlharness.cli.reporting import ExtractionProgressBar
-    from openvlharness.config.load import load_config
     from openvlharness.evaluation.extracted_rows import TABLE_SUFFIXES
     from openvlharness.evaluation.extraction import ExtractionJob, extraction_schema, list_files
 
-    if args.out:
-        if args.out.suffix.lower() not in TABLE_SUFFIXES:
-            raise InputError(f"{args.out}: end the table's name in {', '.join(TABLE_SUFFIXES)}")
-        check_writable(args.out)
+    check_output_path(args.out, TABLE_SUFFIXES)
     schema = extraction_schema(args.fields, args.schema and load_schema(args.schema))
     notices: list[str] = []
     date_order = args.date_order and args.date_order.replace("-", "_")
     job = ExtractionJob(list_files(args.paths, notices), schema, date_order)
     names = "num_proc", "workers", "scheduler", "work_dir"
     settings = {name: value for name in names if (value := getattr(args, name))}
-    config = load_config(args.config, overrides_from_args(args, evaluation=settings))
+    config = config_from_args(args, evaluation=settings)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with build_solver(config) as agent, ExtractionProgressBar(quiet=args.quiet) as bar:

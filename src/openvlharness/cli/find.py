@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from openvlharness.base.errors import InputError
-from openvlharness.base.files import check_writable, write_atomically
-from openvlharness.base.text import one_line, to_json
-from openvlharness.cli.options import COUNT, FLAG, add_shared_options
+from openvlharness.base.files import write_atomically
+from openvlharness.base.text import one_line
+from openvlharness.cli.options import COUNT, FLAG, add_shared_options, config_from_args, parse_box
+from openvlharness.cli.output import check_output_path, print_json
 
 if TYPE_CHECKING:
     from openvlharness.media.detections import Detections
@@ -51,22 +51,14 @@ def add_find_arguments(parser: argparse.ArgumentParser) -> None:
 def find_command(args: argparse.Namespace) -> int:
     from openvlharness.builders.solver import build_solver
     from openvlharness.cli.steps import StepPrinter
-    from openvlharness.config.load import ConfigOverrides, load_config
     from openvlharness.media.draw import draw_detections
     from openvlharness.media.image import save_to_bytes
-    from openvlharness.trajectory.events import Trajectory
 
-    if args.draw:
-        _check_drawing_path(args.draw, args.image)
-    overrides = ConfigOverrides(model=args.model, base_url=args.base_url, cache=args.cache)
-    trajectory, phrase = Trajectory(), " ".join(args.phrase)
-    with (
-        build_solver(load_config(args.config, overrides)) as agent,
-        StepPrinter(quiet=args.quiet) as steps,
-    ):
-        trajectory.follow(steps.on_event)
+    check_output_path(args.draw, DRAWING_FORMATS, args.image)
+    phrase = " ".join(args.phrase)
+    with build_solver(config_from_args(args)) as agent, StepPrinter(quiet=args.quiet) as steps:
         found = agent.find(
-            args.image, phrase, like=args.like, page=args.page, trajectory=trajectory
+            args.image, phrase, like=args.like, page=args.page, trajectory=steps.trajectory
         )
         _print_detections(found, as_json=args.json)
         if args.draw:
@@ -88,7 +80,7 @@ def _print_detections(found: Detections, *, as_json: bool) -> None:
             "unchecked": found.unchecked,
             "unreliable": found.unreliable,
         }
-        sys.stdout.buffer.write(to_json(result) + b"\n")
+        print_json(result, indent=False)
     else:
         print(len(found))
         for box, score, label in zip(boxes, found.scores, found.labels, strict=True):
@@ -98,19 +90,3 @@ def _print_detections(found: Detections, *, as_json: bool) -> None:
         print(f"Not checked: {one_line(found.unchecked)}", file=sys.stderr)
     if found.unreliable:
         print(f"The count may be wrong: {one_line(found.unreliable)}", file=sys.stderr)
-
-
-def parse_box(text: str) -> tuple[float, ...]:
-    try:
-        left, top, right, bottom = map(float, text.strip("[]() ").replace(",", " ").split())
-    except ValueError:
-        raise argparse.ArgumentTypeError("expected four numbers, as in 120,80,175,135") from None
-    return left, top, right, bottom
-
-
-def _check_drawing_path(path: Path, source: str) -> None:
-    if path.suffix.lower() not in DRAWING_FORMATS:
-        raise InputError(f"{path}: --draw writes {', '.join(DRAWING_FORMATS)} files")
-    if path.exists() and Path(source).exists() and path.samefile(source):
-        raise InputError(f"{path}: --draw would overwrite the input; choose another name")
-    check_writable(path)

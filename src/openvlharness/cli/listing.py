@@ -1,25 +1,16 @@
-"""`ovl list`, and the plain-text table format that other commands share."""
+"""`ovl list`: the models, tools, presets, benchmarks and optimizers that can be named."""
 
 from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 from openvlharness.base.errors import ConfigError
+from openvlharness.cli.output import format_table, print_json
 
 ListingRow = dict[str, str]
-
-
-def format_table(rows: Sequence[Mapping[str, str]]) -> str:
-    """Format rows as aligned columns of text. The first row's keys are the column headers."""
-    lines = [{column: column.upper() for column in rows[0]}, *rows]
-    widths = {column: max(len(line[column]) for line in lines) for column in rows[0]}
-    return "\n".join(
-        "  ".join(line[column].ljust(width) for column, width in widths.items()).rstrip()
-        for line in lines
-    )
 
 
 def add_list_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +21,7 @@ def add_list_arguments(parser: argparse.ArgumentParser) -> None:
 def list_command(args: argparse.Namespace) -> int:
     lists = {name: list(rows()) for name, rows in LISTS.items() if args.what in (None, name)}
     if args.json:
-        print(json.dumps(lists, indent=2))
+        print_json(lists)
     else:
         print("\n\n".join(format_table(rows) for rows in lists.values()))
     return 0

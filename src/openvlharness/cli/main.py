@@ -16,8 +16,9 @@ from typing import NoReturn
 
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import describe_os_error
-from openvlharness.base.text import did_you_mean, one_line
+from openvlharness.base.text import did_you_mean
 from openvlharness.base.version import __version__
+from openvlharness.cli.output import print_error
 
 # Command name -> (module, description). The module is imported only when the command is used. For
 # `serve api` it defines `add_serve_api_arguments(parser)` and `serve_api_command(args) -> int`.
@@ -113,10 +114,6 @@ def run(argv: Sequence[str]) -> int:
     except OSError as error:
         print_error(describe_os_error(error))
         return 1
-
-
-def print_error(message: str, max_chars: int = 1000) -> None:
-    print(f"ovl: {one_line(message, max_chars)}", file=sys.stderr)
 
 
 def command_parser(name: str) -> CommandParser:

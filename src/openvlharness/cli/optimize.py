@@ -23,6 +23,7 @@ from openvlharness.cli.options import (
     TOPOLOGIES,
     add_shared_options,
     add_solver_options,
+    config_from_args,
     evaluation_settings,
     overrides_from_args,
 )
@@ -157,15 +158,12 @@ def _parse_split_sizes(text: str) -> list[int]:
 
 def optimize_run_command(args: argparse.Namespace) -> int:
     from openvlharness.cli.reporting import JobProgressBar
-    from openvlharness.config.flags import solver_flags
     from openvlharness.optimizers.job import run_job
     from openvlharness.optimizers.report import job_report, result_line
     from openvlharness.runtime import Runtime
 
     logging.getLogger("openvlharness").setLevel(args.log_level)
-    options = overrides_from_args(args, base_url=args.task_endpoints or args.base_url)
-    flags = solver_flags(args.config, replace(options, prompts=None))
-    spec = replace(_job_spec_from_args(args), solver_flags=flags)
+    spec = _job_spec_from_args(args)
     quiet = args.quiet or args.log_level not in ("DEBUG", "INFO")
     try:
         with Runtime() as runtime, JobProgressBar(quiet=quiet) as progress:
@@ -186,6 +184,7 @@ def optimize_run_command(args: argparse.Namespace) -> int:
 
 
 def _job_spec_from_args(args: argparse.Namespace) -> JobSpec:
+    from openvlharness.config.flags import solver_flags
     from openvlharness.config.load import load_config
     from openvlharness.optimizers.spec import JobSpec, SplitSizes
 
@@ -211,6 +210,7 @@ def _job_spec_from_args(args: argparse.Namespace) -> JobSpec:
         phase=args.phase,
         evaluation_cache=args.evaluation_cache and args.evaluation_cache.expanduser(),
         accept_unusable=args.accept_unusable,
+        solver_flags=solver_flags(args.config, replace(options, prompts=None)),
     )
 
 
@@ -366,7 +366,7 @@ def add_draft_prompts_arguments(parser: argparse.ArgumentParser) -> None:
 def draft_prompts_command(args: argparse.Namespace) -> int:
     from openvlharness.builders.models import ConfiguredModels
     from openvlharness.config.documents import write_prompts
-    from openvlharness.config.load import ConfigOverrides, load_config
+    from openvlharness.config.load import load_config
     from openvlharness.config.team import resolve_team
     from openvlharness.context import Context
     from openvlharness.runtime import Runtime
@@ -376,10 +376,7 @@ def draft_prompts_command(args: argparse.Namespace) -> int:
     if args.out.exists():
         raise InputError(f"{args.out}: this exists already; name a new file")
     check_writable(args.out)
-    options = ConfigOverrides(
-        model=args.model, base_url=args.base_url, topology=args.topology, team_size=args.team_size
-    )
-    config = load_config(args.config, options)
+    config = config_from_args(args)
     team = config.team.model_copy(update={"topology": config.team.topology or "single"})
     resolved = resolve_team(team)
     generic = {role: resolved.resolved_roles[role].prompt for role in resolved.members.values()}

@@ -13,6 +13,7 @@ from openvlharness.base.text import Json
 
 if TYPE_CHECKING:
     from openvlharness.config.load import ConfigOverrides
+    from openvlharness.config.schema import Config
 
 TOPOLOGIES = ("single", "independent", "sequential", "centralized", "decentralized")
 
@@ -52,6 +53,14 @@ def parse_prices(text: str) -> dict[str, float]:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError("expected two numbers, as in 0.25,2")
+
+
+def parse_box(text: str) -> tuple[float, ...]:
+    try:
+        left, top, right, bottom = map(float, text.strip("[]() ").replace(",", " ").split())
+    except ValueError:
+        raise argparse.ArgumentTypeError("expected four numbers, as in 120,80,175,135") from None
+    return left, top, right, bottom
 
 
 def _parse_seed(text: str) -> int:
@@ -119,6 +128,7 @@ SHARED_OPTIONS: dict[str, tuple[Json, str]] = {
     ),
     "--allow-code": (FLAG, "let scoring run a prediction's or a dataset's code, in the sandbox"),
     "--num-proc": (COUNT, "the number of rows to run concurrently (default: 4)"),
+    "--workers": (COUNT, "start N Dask workers on this machine"),
     "--prices": (
         {"metavar": "IN,OUT", "type": parse_prices},
         "the model's prices per million input and output tokens; a third is for cached input",
@@ -183,15 +193,22 @@ def add_solver_options(parser: argparse.ArgumentParser, *, several_teams: bool =
 
 
 def overrides_from_args(args: argparse.Namespace, **extra: Any) -> ConfigOverrides:
-    """Convert the parsed solver options to configuration overrides, updated with `extra`."""
+    """Convert the solver options that a command has to overrides, updated with `extra`."""
+    from openvlharness.config.flags import SOLVER_OPTIONS
     from openvlharness.config.load import ConfigOverrides, parse_tool_names
 
-    names = "model base_url strategy unconfined_code cache topology team_size communication prompts"
-    values = {name: getattr(args, name) for name in names.split()}
-    values["language"] = args.language
-    values["checked_only"] = args.checked_only or None
-    values["tools"] = None if args.tools is None else parse_tool_names(args.tools)
+    given = {name: getattr(args, name, None) for name in (*SOLVER_OPTIONS, "cache")}
+    values: Json = {name: value for name, value in given.items() if value not in (None, False)}
+    if "tools" in values:
+        values["tools"] = parse_tool_names(values["tools"])
     return ConfigOverrides(**values | extra)
+
+
+def config_from_args(args: argparse.Namespace, **extra: Any) -> Config:
+    """Load `--config` with the overrides of `overrides_from_args`."""
+    from openvlharness.config.load import load_config
+
+    return load_config(args.config, overrides_from_args(args, **extra))
 
 
 def add_eval_options(parser: argparse.ArgumentParser) -> None:
@@ -263,8 +280,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         type=positive_number(float),
         help="stop the run at this cost; needs the model's prices",
     )
-    add_shared_options(group, "--prices")
-    add("--workers", **COUNT, help="start N Dask workers on this machine")
+    add_shared_options(group, "--prices", "--workers")
     add("--scheduler", metavar="ADDRESS", help="run the rows on this Dask cluster")
 
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Literal
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import check_writable, write_atomically
 from openvlharness.base.text import strip_control_characters, to_json
-from openvlharness.cli.main import print_error
-from openvlharness.cli.options import FLAG, add_shared_options
+from openvlharness.cli.options import FLAG, add_shared_options, config_from_args
+from openvlharness.cli.output import print_error
 
 if TYPE_CHECKING:
     from openvlharness.api.reading import FileReader
@@ -54,20 +54,17 @@ def read_command(args: argparse.Namespace) -> int:
     from openvlharness.builders.models import ConfiguredModels
     from openvlharness.builders.tools import build_page_reader, build_speech_backend
     from openvlharness.cli.steps import StepPrinter
-    from openvlharness.config.load import ConfigOverrides, load_config
     from openvlharness.context import Context
     from openvlharness.runtime import Runtime
 
     if args.out:
         _check_output_path(args.out)
-    config = load_config(args.config, ConfigOverrides(language=args.language, cache=args.cache))
-    job, context = _ReadJob(args), Context()
+    config, job = config_from_args(args), _ReadJob(args)
     with Runtime() as runtime, StepPrinter(quiet=args.quiet) as steps:
         build = BuildContext(config, runtime, ConfiguredModels(config, runtime), {})
         reader = FileReader(partial(build_page_reader, build), partial(build_speech_backend, build))
-        context.trajectory.follow(steps.on_event)
         try:
-            runtime.run(job.run(reader, context))
+            runtime.run(job.run(reader, Context(trajectory=steps.trajectory)))
         finally:  # the finished pages are kept, even if the command was stopped
             job.finish()
     return job.status

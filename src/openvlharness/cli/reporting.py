@@ -17,7 +17,7 @@ from rich.text import Text
 
 from openvlharness.base.errors import MEGABYTE
 from openvlharness.base.text import one_line, pluralize
-from openvlharness.cli.listing import format_table
+from openvlharness.cli.output import format_table
 from openvlharness.cli.steps import format_disabled_tools
 from openvlharness.evaluation.compare import ComparedRun, RunComparison
 from openvlharness.evaluation.dataset_runner import EvalCallbacks

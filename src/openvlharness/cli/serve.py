@@ -11,8 +11,8 @@ import signal
 import sys
 import tempfile
 import threading
+import webbrowser
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from openvlharness.backends.web.publishers import UPLOAD_DIR_ENV_VAR, UploadFolder
 from openvlharness.base.errors import InputError, MissingExtraError, UnavailableError
@@ -21,9 +21,12 @@ from openvlharness.cli.options import (
     FLAG,
     add_shared_options,
     add_solver_options,
+    config_from_args,
     overrides_from_args,
 )
 from openvlharness.config.validation import TOKEN_VARIABLE
+from openvlharness.context import Context
+from openvlharness.runtime import Runtime
 from openvlharness.services.access import LOOPBACK, ListenAddress, can_identify_peers, new_token
 from openvlharness.services.image_host import IMAGE_HOST_PORT, create_image_host_app
 from openvlharness.services.serving import limit_malloc_arenas, run_server
@@ -31,12 +34,9 @@ from openvlharness.services.worker import (
     WORKER_KINDS,
     build_worker,
     create_worker_app,
-    default_worker_port,
     resolve_worker_name,
 )
-
-if TYPE_CHECKING:
-    from openvlharness.trajectory.events import TrajectoryEvent
+from openvlharness.trajectory.events import TrajectoryEvent
 
 UI_PORT = 8131
 API_PORT = 8121
@@ -104,7 +104,6 @@ def add_ui_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def ui_command(args: argparse.Namespace) -> int:
-    from openvlharness.runtime import Runtime
     from openvlharness.services.ui.app import create_ui_app
     from openvlharness.services.ui.solvers import SolverFactory
 
@@ -118,8 +117,9 @@ def ui_command(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="ovl-ui-") as folder:
 
         def ready(url: str) -> None:
-            if not args.no_browser:
-                _open_browser(_launch_url(url, address, Path(folder)))
+            if not args.no_browser:  # in a thread: some browsers return only when they are closed
+                launch_url = _launch_url(url, address, Path(folder))
+                threading.Thread(target=webbrowser.open, args=(launch_url,), daemon=True).start()
 
         return run_server(app, address, "ui", runtime, on_ready=ready)
 
@@ -137,13 +137,6 @@ def _launch_url(url: str, address: ListenAddress, private_folder: Path) -> str:
     return page.as_uri()
 
 
-def _open_browser(url: str) -> None:
-    import webbrowser
-
-    # In a thread, since some browsers return only when they are closed.
-    threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
-
-
 def add_serve_api_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_options(parser, "--max-seconds", "--max-total-tokens")
     parser.add_argument(
@@ -159,12 +152,11 @@ def add_serve_api_arguments(parser: argparse.ArgumentParser) -> None:
 def serve_api_command(args: argparse.Namespace) -> int:
     from openvlharness.builders.solver import build_solver
     from openvlharness.cli.steps import StepPrinter
-    from openvlharness.config.load import load_config
     from openvlharness.services.chat_api import create_chat_app
 
     address = listen_address(args)
     limits = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
-    agent = build_solver(load_config(args.config, overrides_from_args(args, **limits)))
+    agent = build_solver(config_from_args(args, **limits))
     for reason in agent.disabled_tools.values():
         print(f"Off: {reason}", file=sys.stderr)
     for warning in agent.warnings:
@@ -202,8 +194,6 @@ def serve_mcp_command(args: argparse.Namespace) -> int:
         raise MissingExtraError("ovl serve mcp", "mcp")
     from openvlharness.builders.solver import create_context
     from openvlharness.builders.tools import build_standalone_tools
-    from openvlharness.config.load import load_config
-    from openvlharness.runtime import Runtime
     from openvlharness.services.mcp_server import McpSession
 
     if args.strategy:
@@ -217,7 +207,7 @@ def serve_mcp_command(args: argparse.Namespace) -> int:
     folders = [folder.expanduser() for folder in args.folder]
     if missing := [folder for folder in folders if not folder.is_dir()]:
         raise InputError(f"{missing[0]}: no such directory")
-    config = load_config(args.config, overrides_from_args(args, strategy="tools"))
+    config = config_from_args(args, strategy="tools")
     if config.team.topology:
         print("Off: the configuration's team, since the MCP client is the agent", file=sys.stderr)
     with Runtime() as runtime:
@@ -245,17 +235,11 @@ def add_serve_router_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def serve_router_command(args: argparse.Namespace) -> int:
-    from openvlharness.config.load import ConfigOverrides, load_config, parse_tool_names
-    from openvlharness.runtime import Runtime
     from openvlharness.services.router import create_router_app
     from openvlharness.services.router_tools import build_served_tools
 
     limit_malloc_arenas()
-    tools = None if args.tools is None else parse_tool_names(args.tools)
-    options = ConfigOverrides(
-        model=args.model, base_url=args.base_url, tools=tools, cache=args.cache
-    )
-    config, runtime = load_config(args.config, options), Runtime()
+    config, runtime = config_from_args(args), Runtime()
     address = listen_address(args, config.services.server.host, config.services.server.port)
     served_tools, disabled_tools = build_served_tools(config, runtime)
     for key, reason in disabled_tools.items():
@@ -284,11 +268,9 @@ def add_serve_worker_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def serve_worker_command(args: argparse.Namespace) -> int:
-    from openvlharness.context import Context
-    from openvlharness.runtime import Runtime
 
     name, runtime = resolve_worker_name(args.name), Runtime()
-    address = listen_address(args, port=default_worker_port(name))
+    address = listen_address(args, port=WORKER_KINDS[name].port)
     options = {key: value for key in WORKER_OPTIONS if (value := getattr(args, key)) is not None}
     worker, context = build_worker(name, options, runtime), Context()
     announced: set[str] = set()

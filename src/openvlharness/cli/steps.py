@@ -24,7 +24,8 @@ class StepPrinter:
     """A trajectory listener that prints a line on stderr for each finished step.
 
     On a terminal, a spinner shows the step in progress. Everything is printed as rich `Text`, so
-    that model output is never parsed as markup. `disabled_tools` has each one's reason.
+    that model output is never parsed as markup. `disabled_tools` has each one's reason. It follows
+    its own `trajectory`, and `on_event` can follow others.
     """
 
     def __init__(
@@ -39,6 +40,8 @@ class StepPrinter:
         self._usage = events.ModelUsage()
         self._team: events.TeamFormed | None = None
         self._member = ""
+        self.trajectory = events.Trajectory()
+        self.trajectory.follow(self.on_event)
 
     def __enter__(self) -> Self:
         if self._console.is_terminal and not self._quiet:

@@ -10,11 +10,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from openvlharness.base.errors import InputError
-from openvlharness.base.files import atomic_file, check_writable, write_atomically
+from openvlharness.base.files import atomic_file, write_atomically
 from openvlharness.base.text import Json, pluralize, to_json
-from openvlharness.cli.find import parse_box
-from openvlharness.cli.options import FLAG, add_shared_options
+from openvlharness.cli.options import FLAG, add_shared_options, config_from_args, parse_box
+from openvlharness.cli.output import check_output_path
 
 if TYPE_CHECKING:
     from openvlharness.api.tracking import TrackedIndividual
@@ -55,24 +54,15 @@ def add_track_arguments(parser: argparse.ArgumentParser) -> None:
 def track_command(args: argparse.Namespace) -> int:
     from openvlharness.builders.solver import build_solver
     from openvlharness.cli.steps import StepPrinter
-    from openvlharness.config.load import ConfigOverrides, load_config
     from openvlharness.media.marked_video import write_marked_video
     from openvlharness.media.sources import load_video
-    from openvlharness.trajectory.events import Trajectory
 
-    for path, suffixes in ((args.out, (".csv", ".json")), (args.draw, (".mp4",))):
-        if path and path.suffix.lower() not in suffixes:
-            raise InputError(f"{path}: end its name in {' or '.join(suffixes)}")
-        if path and path.exists() and Path(args.video).exists() and path.samefile(args.video):
-            raise InputError(f"{path}: that would overwrite the input; choose another name")
-        if path:
-            check_writable(path)
-    overrides = ConfigOverrides(model=args.model, base_url=args.base_url, cache=args.cache)
-    config, trajectory = load_config(args.config, overrides), Trajectory()
+    check_output_path(args.out, (".csv", ".json"), args.video)
+    check_output_path(args.draw, (".mp4",), args.video)
+    config, phrase = config_from_args(args), " ".join(args.phrase)
     with build_solver(config) as agent, StepPrinter(quiet=args.quiet) as steps:
-        trajectory.follow(steps.on_event)
         video = agent.runtime.run(load_video(args.video, agent.runtime.pixel_cache))
-        rows = agent.track(video, " ".join(args.phrase), line=args.line, trajectory=trajectory)
+        rows = agent.track(video, phrase, line=args.line, trajectory=steps.trajectory)
         _write_rows(rows, args)
         if args.draw:
             with atomic_file(args.draw) as file:

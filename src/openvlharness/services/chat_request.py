@@ -30,34 +30,23 @@ class _RequestModel(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class _MediaUrl(_RequestModel):
-    url: str
-
-
-class _FileData(_RequestModel):
-    file_data: str
-
-
-def _coerce_url(value: object) -> object:
-    return {"url": value} if isinstance(value, str) else value
+def _unwrap_url(value: object) -> object:
+    """Clients send a URL bare, or as `{"url": ...}`."""
+    return value.get("url") if isinstance(value, dict) else value
 
 
 class _ImagePart(_RequestModel):
     type: Literal["image_url"]
-    image_url: Annotated[_MediaUrl, BeforeValidator(_coerce_url)]
-
-    @property
-    def source(self) -> str:
-        return self.image_url.url
+    source: Annotated[str, BeforeValidator(_unwrap_url)] = Field(alias="image_url")
 
 
 class _VideoPart(_RequestModel):
     type: Literal["video_url"]
-    video_url: Annotated[_MediaUrl, BeforeValidator(_coerce_url)]
+    source: Annotated[str, BeforeValidator(_unwrap_url)] = Field(alias="video_url")
 
-    @property
-    def source(self) -> str:
-        return self.video_url.url
+
+class _FileData(_RequestModel):
+    file_data: str
 
 
 class _FilePart(_RequestModel):

@@ -239,10 +239,6 @@ def resolve_worker_name(given: str) -> str:
     return name
 
 
-def default_worker_port(name: str) -> int:
-    return WORKER_KINDS[name].port
-
-
 def build_worker(name: str, options: Mapping[str, object], runtime: Runtime) -> WorkerBackends:
     """Build the named worker's backends. `options` are that backend's configuration settings."""
     weights = model_digest(str(options.get("model") or ""))

@@ -62,7 +62,7 @@ class StoredTable:
         for name, value in row.values.items():
             field = row.fields.get(name)
             cells[name] = {
-                "value": _plain(value),
+                "value": with_floats(value),
                 "doubt": row.doubts.get(name) or row.doubts.get("") or row.error,
                 "source": field.sources[0].as_json() if field and field.sources else None,
             }
@@ -149,8 +149,3 @@ class StoredTable:
         doubts = {name: cell["doubt"] for name, cell in cells.items() if cell["doubt"]}
         error = None if cells else "It has not been read yet"
         return ExtractedRow(row["name"], self._typed(cells), doubts=doubts, error=error)
-
-
-def _plain(value: object) -> object:
-    """Return a cell's value as JSON holds it."""
-    return parse_json(to_json(with_floats(value)))

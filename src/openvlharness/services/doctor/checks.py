@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import orjson
 
@@ -136,7 +136,7 @@ class _ModelProbes:
             reply = await self._ask(context, "Say the word ready.")
         except UnavailableError as error:
             # Gateways omit models from their lists, so the list only serves to explain a failure.
-            served, names = self._served_spec(), await self._list_models()
+            served, names = self._served, await self._list_models()
             if served and names and served.profile.model_id not in names:
                 hint = did_you_mean(served.profile.model_id, list(names)[:500])
                 raise UnavailableError(f"{error}; {one_line(hint, 200)}") from None
@@ -144,7 +144,7 @@ class _ModelProbes:
         if not reply.text.strip():
             raise UnavailableError("its reply has no text; if it reasons first, raise max_tokens")
         self.replied = True
-        model, served = self._build.models.get(self._name).name, self._served_spec()
+        model, served = self._build.models.get(self._name).name, self._served
         limit = self._build.config.agent.max_context_length if self._main else None
         if limit and (window := (await self._list_models()).get(model)) and window < limit:
             context.degrade(
@@ -186,7 +186,7 @@ class _ModelProbes:
         calls = reply.message.calls
         if not any(call.name == PROBE_TOOL.name and not call.problem for call in calls):
             raise UnavailableError(f"it made no valid call when told to; {advice}")
-        if reply.calls_in_text and self._served_spec():
+        if reply.calls_in_text and self._served:
             raise ProbeWarning(
                 f"the server leaves calls in the text, where the client parses them; "
                 f"{TOOL_CALLING_HINT}"
@@ -202,17 +202,18 @@ class _ModelProbes:
     ) -> ModelReply:
         message = ChatMessage("user", parts, purpose="question")
         request = ModelRequest((message,), tools, role="probe")
-        async with probe_timeout(served.base if (served := self._served_spec()) else None):
+        async with probe_timeout(self._served.base if self._served else None):
             return await self._build.models.get(self._name).complete(request, context)
 
-    def _served_spec(self) -> ServedModelSpec | None:
+    @cached_property
+    def _served(self) -> ServedModelSpec | None:
         model = resolve_model(self._build.config, self._name)
         return model if isinstance(model, ServedModelSpec) else None
 
     async def _list_models(self) -> dict[str, int | None]:
-        if served := self._served_spec():
+        if self._served:
             pool = self._build.models.pool(self._name)
-            return await list_served_models(served, pool, self._build.runtime.http)
+            return await list_served_models(self._served, pool, self._build.runtime.http)
         return {}
 
 

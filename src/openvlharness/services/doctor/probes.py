@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -39,7 +39,7 @@ from openvlharness.trajectory.events import (
     find_degradations,
 )
 
-Probe = Callable[[Context], Awaitable[str]]
+Probe = Callable[[Context], Coroutine[Any, Any, str]]
 """One health check. Returns what worked, or raises an error that names the cause and the fix."""
 
 PROBE_TIMEOUT_SECONDS = 60.0
@@ -102,12 +102,8 @@ class CheckRunner:
         """Run one probe. The failure of an `optional` probe is only a warning."""
         context = Context()
         context.trajectory.follow(self.listener)
-
-        async def run() -> str:
-            return await probe(context)
-
         try:
-            text = self.build.runtime.run(run())
+            text = self.build.runtime.run(probe(context))
         except Exception as error:
             logging.getLogger(__name__).debug("%s failed", subject, exc_info=True)
             if missing := self._missing_download(context):
