@@ -102,6 +102,9 @@ def test_the_check_says_why_a_labelled_value_is_in_doubt(ovl):
         "$1,450",
         'rent: Several values fit; this is the one at "Rent"',
     ]
+    Path("lease.pdf").write_bytes(text_pdf("Rent increase: $50"))
+    check = read_csv(ovl("extract", "lease.pdf", "--fields", "rent")[1])[1][2]
+    assert check == 'rent: No label matches exactly; this is the value of "Rent increase"'
 
 
 def test_a_workbook_has_real_dates_and_numbers_and_a_sheet_of_items(ovl, folder):

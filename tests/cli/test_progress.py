@@ -3,6 +3,7 @@
 import re
 
 from openvlharness.cli import reporting
+from openvlharness.evaluation.summary import Summary
 from tests.support.evaluations import (
     doubling_model,
     run_command,
@@ -23,3 +24,10 @@ def test_each_score_is_of_the_rows_that_its_line_counts(provider, capsys, tmp_pa
         ("3", "33.3"),
         ("4", "50.0"),
     ]
+
+
+def test_a_score_that_waits_for_a_judge_names_its_rows(capsys, monkeypatch):
+    monkeypatch.setattr(reporting, "LOG_INTERVAL_SECONDS", -1)
+    summary = Summary("sums", rows=9, done=5, metric="accuracy", row_mean=50)
+    reporting.EvalProgressBar().on_graded(summary, 2)
+    assert "5/9 · score 50.0 on 2 ·" in capsys.readouterr().err

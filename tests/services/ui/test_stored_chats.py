@@ -115,6 +115,25 @@ def test_a_stored_chat_of_each_version_opens_and_goes_on(provider, ui, visit, ve
     assert len(request_images(model.requests[0])) == 1
 
 
+def test_a_question_in_the_terminal_is_followed_on_the_page(provider, ui, visit, held_reply):
+    model = provider(held_reply("<answer>Hello</answer>"))
+    page = visit(ui(model), may_fail=True)
+    command = sys.executable, "-m", "openvlharness", "chat", "-q", *solver_flags(model)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as terminal:
+        try:
+            print("From the terminal?", file=terminal.stdin, flush=True)
+            assert held_reply.reached.wait(120)
+            page.get_by_role("link", name="Working…").click()
+            expect(page.locator(".status")).to_have_text("Working")
+            page.get_by_role("button", name="Stop").click()
+            expect(page.locator(".composer .error-message")).to_contain_text("stop it there")
+        finally:
+            held_reply.release()
+    expect(page.locator(".headline")).to_have_text("Hello")
+    expect(page.get_by_role("button", name="Ask")).to_be_visible()
+    expect(page.get_by_role("textbox", name="Question")).to_have_value("")
+
+
 def test_the_oldest_of_many_chats_is_kept(provider, ui, visit):
     server = ui(provider("<answer>Hi</answer>"))
     for number in range(MAX_OPEN_CHATS + 1):

@@ -17,6 +17,7 @@ from openvlharness.base.concurrency import file_lock
 from openvlharness.base.errors import MAX_IMAGES, InputError, OvlError, UnavailableError
 from openvlharness.base.files import create_private_folder, write_atomically
 from openvlharness.base.text import Json, parse_json, replace_surrogates, to_json
+from openvlharness.evaluation.run_folder import LOCK_FILE, LOCK_TIMEOUT_SECONDS
 from openvlharness.media.image import Image, PixelCache
 from openvlharness.media.video import Video
 from openvlharness.services.chats.store import HistoryStore, StoredFile
@@ -33,6 +34,7 @@ from openvlharness.trajectory.events import (
 from openvlharness.trajectory.report import export_images, restore_images
 
 CHAT = "chat"
+ANSWERING_ELSEWHERE = "this chat is answering in another window; wait for it, or stop it there"
 LIST_CHATS = """
 SELECT id, title, picture, updated,
     (SELECT max(number) FROM turns WHERE chat = id) AS follow_ups,
@@ -96,8 +98,7 @@ class StoredChat:
     def lock(self) -> AbstractContextManager[None]:
         """Return the lock to hold from `add_turn` until every side has answered."""
         create_private_folder(folder := self.store.item_folder(self.id))
-        busy = InputError("this chat is answering in another window; wait for it, or stop it")
-        return file_lock(folder / ".lock", 0, busy)
+        return file_lock(folder / LOCK_FILE, LOCK_TIMEOUT_SECONDS, InputError(ANSWERING_ELSEWHERE))
 
     def add_turn(self, text: str, files: Sequence[StoredFile], **settings: object) -> None:
         """Store a question before it is asked. It blocks."""

@@ -13,9 +13,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.errors import MEGABYTE
 from openvlharness.config.validation import validate_as
+from openvlharness.evaluation.run_folder import is_locked
 from openvlharness.services.access import HttpError
 from openvlharness.services.chats.store import HistoryStore, StoredFile
-from openvlharness.services.chats.stored_chat import CHAT, StoredChat, list_chats
+from openvlharness.services.chats.stored_chat import (
+    ANSWERING_ELSEWHERE,
+    CHAT,
+    StoredChat,
+    list_chats,
+)
 from openvlharness.services.serving import json_response, read_json
 from openvlharness.services.ui.run_routes import image_response, query_int, report_response
 from openvlharness.services.ui.snippets import to_python_code, to_shell_command
@@ -26,6 +32,7 @@ MAX_OPEN_CHATS = 20
 LISTED_CHATS = 10
 MAX_QUESTION_BYTES = 4 * MEGABYTE
 LONG_POLL_SECONDS = 20.0
+OTHER_PROCESS_POLL_SECONDS = 1.0
 
 
 class AskRequest(BaseModel):
@@ -66,6 +73,11 @@ class LiveChat:
     def running(self) -> list[bool]:
         """Whether each side is still working on the last question."""
         return [not task.done() for task in self._tasks] or [False] * len(self.stored.trajectories)
+
+    @property
+    def runs_elsewhere(self) -> bool:
+        """Whether another process, such as `ovl chat`, is answering the last question."""
+        return not any(self.running) and is_locked(self.stored.store.item_folder(self.stored.id))
 
     def ask(self, agents: Sequence[Reasoner], files: Sequence[StoredFile], ask: AskRequest) -> None:
         if any(self.running):
@@ -163,8 +175,8 @@ class ChatRoutes:
     async def _list(self, request: web.Request) -> web.Response:
         search, limit = request.query.get("search", ""), query_int(request, "limit", LISTED_CHATS)
         chats = await asyncio.to_thread(list_chats, self._store, search, limit + 1)
-        running = {id for id, chat in self._open_chats.items() if any(chat.running)}
-        listed = [chat | {"running": chat["id"] in running} for chat in chats[:limit]]
+        for chat in (listed := chats[:limit]):
+            chat["running"] = is_locked(self._store.item_folder(chat["id"]))
         return json_response({"chats": listed, "more": len(chats) > limit})
 
     async def _poll(self, request: web.Request) -> web.Response:
@@ -173,6 +185,8 @@ class ChatRoutes:
         `seen0` and `seen1` are the numbers of events that the page already has.
         """
         chat = await self._chat(request)
+        if (runs_elsewhere := chat.runs_elsewhere) and "seen0" in request.query:
+            await asyncio.sleep(OTHER_PROCESS_POLL_SECONDS)
         await chat.wait_for_change(query_int(request, "revision", -1))
         stored, solvers = chat.stored, self._solvers
         choice = stored.settings.get("choice")  # a chat from the terminal has none
@@ -180,7 +194,7 @@ class ChatRoutes:
         export_args = solvers.source, solvers.options(choice), (turns := stored.turns())
         sides = [
             {
-                "running": running,
+                "running": running or runs_elsewhere,
                 "events": stored.trajectories[side].since(query_int(request, f"seen{side}")),
                 "partial_answer": chat.partial_answers[side],
             }
@@ -202,7 +216,9 @@ class ChatRoutes:
         )
 
     async def _stop(self, request: web.Request) -> web.Response:
-        await (await self._chat(request)).stop()
+        if (chat := await self._chat(request)).runs_elsewhere:
+            raise HttpError(409, ANSWERING_ELSEWHERE)
+        await chat.stop()
         return json_response({})
 
     async def _rename(self, request: web.Request) -> web.Response:
