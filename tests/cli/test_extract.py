@@ -258,3 +258,12 @@ def test_a_date_with_points_does_not_settle_one_with_slashes(ovl):
     notes = write_notes(a="Date: 03.04.2025", b="Date: 04/05/2025")
     _, dotted, slashed = read_csv(ovl("extract", notes, "--fields", "date:date")[1])
     assert (dotted[1:], "may be" in slashed[2]) == (["2025-04-03", ""], True)
+
+
+@pytest.mark.parametrize(
+    ("first", "is_settled"), [("Date: 27.04.2025", True), ("Date: 03.04.2025 for $5", False)]
+)
+def test_points_settle_no_date_in_dollars_but_a_day_over_12_settles_all(ovl, first, is_settled):
+    notes = write_notes(a=first, b="Date: 04/05/2025")
+    _, *rows = read_csv(ovl("extract", notes, "--fields", "date:date")[1])
+    assert ["may be" not in row[2] for row in rows] == [is_settled] * 2

@@ -43,6 +43,7 @@ FIRST_LIKELY_YEAR = 1980
 REGISTRATION_NUMBER = re.compile(
     r"\s*[(\[][^()]*\d{4}[^()]*[)\]]?\s*$|\s+\d{5,}-? ?[A-Z](?: ?\(\w+\))?$"
 )
+DOTTED_DATE = re.compile(r"\b\d\d?\.\d\d?\.\d\d")
 DAMAGED_DATE = re.compile(r"(?<![\d-])([0-3]\d)[-/.17 ]?([0-3]\d)[-/.17 ]?(20[0-3]\d)(?!\d)")
 RECIPIENT_LABEL = re.compile(
     r"(?i)\b(?:bill(?:ed)?|sold|ship|invoiced?) ?to\b|^(?:to|customer|client)\b"
@@ -102,9 +103,7 @@ class PrintedDocument:
     @cached_property
     def date_order(self) -> DateOrder | None:
         """Whether its dates have the day or the month first, if the document itself shows that."""
-        # The month is not put first in a date with points, outside the countries of the dollar.
-        has_points = re.search(r"\b\d\d?\.\d\d?\.\d\d", self.text) and "$" not in self.text
-        return infer_date_order([self.text]) or ("day_first" if has_points else None)
+        return infer_date_order([self.text]) or dotted_date_order(self.text)
 
     @cached_property
     def usual_date_order(self) -> DateOrder | None:
@@ -115,6 +114,14 @@ class PrintedDocument:
     @property
     def _has_payment_words(self) -> bool:
         return len({each.role for each in self.amounts} - {"", "other"}) > 1
+
+
+def dotted_date_order(text: str) -> DateOrder | None:
+    """Return `day_first` for a text with a date such as 03.04.2024, unless it has dollars.
+
+    Outside the countries of the dollar, the month is not put first in a date with points.
+    """
+    return "day_first" if DOTTED_DATE.search(text) and "$" not in text else None
 
 
 def find_standard_field(field: StandardField, document: PrintedDocument) -> DerivedAnswer | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,13 +16,13 @@ from openvlharness.agents.schema_fields import SchemaField, SchemaRecord
 from openvlharness.api.extracted_row import ExtractedRow
 from openvlharness.base.dates import DateOrder, PrintedDate, find_dates
 from openvlharness.base.text import Json, one_line, to_json
+from openvlharness.documents.receipts import dotted_date_order
 from openvlharness.evaluation.export import SheetCell, write_safe_csv, write_workbook
 from openvlharness.evaluation.store import RowResult
 from openvlharness.trajectory.sources import DerivedAnswer, Source
 
 TABLE_SUFFIXES = (".csv", ".xlsx", ".jsonl")
 MIN_DATE_ORDER_SHARE = 0.9  # so that one misread date does not unsettle a large folder
-DOTTED = re.compile(r"\d\.\d\d?\.\d")
 CENT = Decimal("0.01")
 
 
@@ -88,9 +87,7 @@ def settle_dates(rows: Sequence[ExtractedRow]) -> list[ExtractedRow]:
     for row in rows:
         for _, each, printed, day in _numeric_dates(row):
             # 03.04.2024 is read day first for its points, which says nothing about 03/04/2024.
-            is_by_convention = (
-                printed.day_first and printed.month_first and DOTTED.search(each.text)
-            )
+            is_by_convention = len(printed.readings) == 2 and dotted_date_order(each.text)
             if each.basis != "unchecked" and not is_by_convention:
                 order: DateOrder = "day_first" if day == printed.day_first else "month_first"
                 votes[each.usual_date_order, order] += 1
