@@ -146,6 +146,53 @@ def test_an_amount_is_no_rate():
     assert outcome("What is the tax rate?", page) == "None"
 
 
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("Item | Amount\nSaw | 65.00\nTax | 10%", "10%"),
+        ("Item | %\nDuty | 2\nTax | 10", "10"),
+        ("Item | Rate\nDuty | 2\nTax | 10", "10"),
+        ("Item | Off % | Amount\nSaw | 5 | 65.00\nTax | | 6.50", "None"),
+    ],
+)
+def test_a_rate_is_a_percentage_or_is_called_one(rows, expected):
+    assert outcome("What is the tax rate?", table_page(rows)) == expected
+
+
+@pytest.mark.parametrize(
+    "header", ["Item | Qty | Unit price | Amount", "Description | Units | Rate | Line total"]
+)
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("How much do the posters cost?", "$100.00"),
+        ("How much were the flyers?", "$50.00"),
+        ("How much did we pay for the posters?", "$100.00"),
+        ("What is the total price of the posters?", "$100.00"),
+        ("How much do the posters and flyers cost altogether?", "$150.00"),
+        ("How much is one poster?", "$2.50"),
+        ("What is the price of the flyers?", "$0.10"),
+        ("How many posters were billed?", "40"),
+    ],
+)
+def test_a_line_items_cost_is_its_amount_or_its_unit_price(header, question, expected):
+    page = table_page(f"{header}\nPosters | 40 | $2.50 | $100.00\nFlyers | 500 | $0.10 | $50.00")
+    assert outcome(question, page) == expected
+
+
+@pytest.mark.parametrize(
+    ("header", "question"),
+    [
+        ("Item | Qty", "How much are the posters?"),
+        ("Item | Qty | Amount", "How much does one poster cost?"),
+        ("Item | Qty | Unit price", "How much did we pay for the posters?"),
+    ],
+)
+def test_no_other_column_stands_in_for_a_cost(header, question):
+    cells = " | 40 | $2.50" if header.count("|") == 2 else " | 40"
+    assert outcome(question, table_page(f"{header}\nPosters{cells}\nFlyers{cells}")) == "None"
+
+
 def test_the_captions_scale_is_part_of_an_answer_in_dollars():
     page = table_page(
         "Region | 2024\nNorth | 150\nSouth | 90", "table", "Sales in millions of dollars"

@@ -21,7 +21,9 @@ from openvlharness.documents.labels import (
     title_terms,
     word_list,
 )
-from openvlharness.documents.text_runs import contains_center, slice_region
+from openvlharness.documents.printed_values import find_amounts
+from openvlharness.documents.receipt_terms import asks_for_price, item_part
+from openvlharness.documents.text_runs import contains_center, row_offset, slice_region
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
@@ -49,6 +51,7 @@ EMPTY_FIELDS = re.compile(
 )
 NAMES_FIELD = re.compile(r"(?:what|which) (?:is|was) (?:the|their|his|her|my) |(?!wh|how)")
 NEGATION = re.compile(r"\b(?:not|no|non|never)\b|n't", re.IGNORECASE)
+BARE_COUNT = re.compile(r"[xX×]? ?\d[\d.,]* ?[^\W\d]*\.?")  # "40", "2 x" or "1.5 hrs"
 IS_FILLED = re.compile(
     r"(?:is|was|has) (.+?) (?:been |left )?(?:(filled(?: in| out)?)|empty|blank)"
 )
@@ -170,6 +173,14 @@ def _candidates(
 def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
     """Doubt an exact match whose value is of the wrong kind or in a column; drop a loose one."""
     label, match, value = candidate.label, candidate.match, candidate.reading.value
+    wants_cost = asks_for_price(asked.text) and not asks_for_price(label.text)
+    if (
+        value
+        and wants_cost
+        and not label.text.endswith(":")
+        and _is_quantity(value, candidate.page)
+    ):
+        return None
     heads_column = not label.text.endswith(":") and any(
         len(table.rows) > 1 and len(table.header) > 2 and contains_center(cell.box, label.box)
         for table in candidate.page.tables
@@ -183,6 +194,24 @@ def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
     if is_wrong_kind or (heads_column and value and value.box[1] > label.box[1]):
         return replace(candidate, reading=FieldReading(value, False))
     return candidate
+
+
+def _is_quantity(value: TextRegion, page: DocumentPage) -> bool:
+    """Whether a value is a line item's quantity: it is under such a heading, or before a price."""
+
+    def is_money(text: str) -> bool:
+        return any(each.has_cents or each.currency for each in find_amounts(text)[:1])
+
+    box = value.box
+    is_headed = any(
+        item_part(heading.text) == "quantity" and contains_center(box, cell.box)
+        for table in page.tables
+        for row in table.rows
+        for heading, cell in zip(table.header, row, strict=False)
+    )
+    following = (r.text for r in page.regions if r.box[0] > box[0] and row_offset(r.box, box) < 0.5)
+    is_count = BARE_COUNT.fullmatch(value.text) and not is_money(value.text)
+    return is_headed or bool(is_count and any(map(is_money, following)))
 
 
 def _best_answer(candidates: list[_Candidate]) -> DerivedAnswer | None:

@@ -75,3 +75,15 @@ def item_part(name: str) -> str:
     """Classify a field's name or a column's heading as a part of a line item, or return ""."""
     words, parts = name_words(re.sub(r"\(.*\)", "", name)), _terms()["item_parts"].items()
     return next((part for part, pattern in parts if compile_term(pattern).fullmatch(words)), "")
+
+
+def is_price_word(word: str) -> bool:
+    """Whether a word, such as "cost" or "paid", only says that money is asked for."""
+    return bool(compile_term(_terms()["price_words"]).fullmatch(word))
+
+
+def asks_for_price(question: str) -> bool:
+    """Whether a question asks what something costs. "How much flour is needed?" does not."""
+    text = question.strip()
+    is_count = re.search(r"(?i)how many|quantity|number of", text)
+    return not is_count and bool(find_term("price_words", text) or find_term("price_opening", text))

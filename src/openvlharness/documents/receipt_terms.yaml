@@ -112,6 +112,10 @@ item_parts:
   price: price|cost|preis|prix|precio|prezzo
   description: (item |product |service )?(description|name)|items?|products?|services?|details|article|title|artikel|bezeichnung|beschreibung|designation|descripcion|concepto
 
+# The words with which a question asks what something costs, and an opening that needs none.
+price_words: \b(costs?|price[sd]?|charge[sd]?|pay|paid|spen[dt]|billed|owed?)\b
+price_opening: ^how much (is|are|was|were|for)\b
+
 # Fields that are the model's judgment, and are not expected to be printed.
 judgments: \b(summary|description|language|category|type|kind|topic|purpose|sentiment|tone|colou?r|reason(ing)?|explanation|confidence)$
 

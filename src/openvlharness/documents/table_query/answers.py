@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import ROUND_HALF_UP, Decimal
-from itertools import chain
 
 from openvlharness.base.numerals import GROUP_SPACES, SCALE_WORDS, format_decimal
 from openvlharness.documents.table_query.continuations import join_tables
@@ -29,7 +28,6 @@ from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 NAME_PART = re.compile(r"\b(?:first|last) name\b", re.IGNORECASE)
-RATE = re.compile(r"\brates?\b", re.IGNORECASE)
 IN_WHOLE_UNITS = re.compile(r"\bin (?:dollars|euros|pounds|yen|usd|eur|gbp)\b", re.IGNORECASE)
 MAX_QUESTION_CHARS = 400
 MAX_SOURCES = 24
@@ -76,19 +74,15 @@ def _answer_from(
                 return None
             answer = (writer := _AnswerWriter(query, data)).answer()
             if writer.gives_amount:
-                answer = _in_asked_unit(answer, question, data)
+                answer = _with_scale(answer, question, data)
             return answer, sum(len(t.text.split()) for t in labels)
     return None
 
 
-def _in_asked_unit(answer: DerivedAnswer, question: str, data: TableData) -> DerivedAnswer:
-    """Add the scale that a table's caption states, and decline an amount where a rate is asked."""
-    if data.is_chart or not re.search(r"\d", answer.text) or "%" in answer.text:
-        return answer
-    printed = " ".join([data.caption, *data.headings, *chain.from_iterable(data.texts)])
-    if RATE.search(question) and not RATE.search(printed) and "%" not in "".join(data.headings):
-        raise UnsupportedQuery
-    if data.scale == data.cell_scale:
+def _with_scale(answer: DerivedAnswer, question: str, data: TableData) -> DerivedAnswer:
+    """Add the scale that a table's caption states, such as "in millions", to an amount."""
+    is_amount = re.search(r"\d", answer.text) and "%" not in answer.text
+    if data.is_chart or not is_amount or data.scale == data.cell_scale:
         return answer
     word = next(word for word, scale in SCALE_WORDS.items() if scale == data.scale)
     text = f"{answer.text} {word}" if IN_WHOLE_UNITS.search(question) else answer.text

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 from decimal import Decimal
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 from openvlharness.base.dates import ENGLISH_MONTH, DateOrder, infer_date_order, parse_date
+from openvlharness.base.files import load_packaged_yaml
 from openvlharness.base.numerals import SCALE_WORDS
 from openvlharness.base.quantities import Quantity, parse_quantity
+from openvlharness.documents.receipt_terms import item_part
 from openvlharness.documents.table_lines import cell_kind, is_total
 from openvlharness.documents.table_query.continuations import JoinedTable
 
@@ -39,6 +42,17 @@ _PERIODS = [
 ]
 _SUMMARY = re.compile(r"(?i)(?:opening|closing) balance|(?:brought|carried) forward|^average$")
 _FOOTER = re.compile(r"(?i)tax|vat|gst|discount|shipping|delivery|tip|due|paid|cash|change|round")
+
+
+@cache
+def table_words() -> dict[str, Any]:
+    """Return the contents of `words.yaml`."""
+    return dict(load_packaged_yaml(__package__, "words.yaml"))
+
+
+@cache
+def word_list(name: str) -> frozenset[str]:
+    return frozenset(table_words()[name].split())
 
 
 def parse_period(text: str, order: DateOrder | None = None) -> Period | None:
@@ -224,6 +238,26 @@ class TableData:
         """Return the columns whose heading has only such words."""
         headings = [set(re.findall(r"[^\W\d]+", heading.casefold())) for heading in self.headings]
         return [c for c, heading in enumerate(headings) if heading and heading <= set(words)]
+
+    @cached_property
+    def item_columns(self) -> dict[str, int]:
+        """The column of each part of a line item, such as its `quantity` and its `amount`.
+
+        It is empty unless the table lists quantities, and each heading has a meaning of its own.
+        """
+        counts = self.columns_headed(word_list("quantity_headings"))
+        parts = [
+            "quantity" if column in counts else item_part(self.headings[column])
+            for column in self.value_columns
+        ]
+        if (
+            self.is_chart
+            or "quantity" not in parts
+            or not all(parts)
+            or len(set(parts)) < len(parts)
+        ):
+            return {}
+        return dict(zip(parts, self.value_columns, strict=True))
 
     @cached_property
     def colors(self) -> dict[Axis, list[str]]:

@@ -72,6 +72,11 @@ class Calculation:
     operands: tuple[Expression, ...]
     by: Axis | None = None
 
+    @property
+    def is_ratio(self) -> bool:
+        """Whether its result is a ratio or a percentage, and so not in the cells' unit."""
+        return self.operation in ("ratio", "share") or "percent" in self.operation
+
 
 Expression = Selection | RowFilter | Pick | Calculation | Decimal
 Ask = Literal[

@@ -7,13 +7,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import takewhile
-from typing import Any
 
-from openvlharness.base.files import load_packaged_yaml
 from openvlharness.documents.labels import term
-from openvlharness.documents.table_query.data import HEADER, SECTION, Axis, TableData, parse_period
+from openvlharness.documents.table_query.data import (
+    HEADER,
+    SECTION,
+    Axis,
+    TableData,
+    parse_period,
+    table_words,
+    word_list,
+)
 
 MAX_DATE_WORDS = 5
 _WORD = re.compile(
@@ -49,17 +55,6 @@ class MentionSpan:
     """How well the words match: 1 if they are the whole label, as it is spelt."""
     is_weak: bool = False
     """Whether they are only part of a label, and may be words of the table's caption instead."""
-
-
-@cache
-def table_words() -> dict[str, Any]:
-    """Return the contents of `words.yaml`."""
-    return dict(load_packaged_yaml(__package__, "words.yaml"))
-
-
-@cache
-def word_list(name: str) -> frozenset[str]:
-    return frozenset(table_words()[name].split())
 
 
 @lru_cache(maxsize=4096)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from decimal import Decimal
+from itertools import product
 
-from openvlharness.documents.table_query.data import HEADER, Axis, TableData
+from openvlharness.documents.receipt_terms import asks_for_price, is_price_word
+from openvlharness.documents.table_query.data import HEADER, Axis, TableData, word_list
 from openvlharness.documents.table_query.grammar import (
     AGGREGATES,
     BINARY,
@@ -23,7 +25,7 @@ from openvlharness.documents.table_query.grammar import (
     with_comparisons,
     without,
 )
-from openvlharness.documents.table_query.mentions import Mention, word_list
+from openvlharness.documents.table_query.mentions import Mention
 from openvlharness.documents.table_query.tokens import (
     CHANGES,
     COMPARISONS,
@@ -45,6 +47,10 @@ _UNSUPPORTED = re.compile(
     r"unsupported|and (what|which|how_m)|(label|max|min) (and|or|versus) (unknown ?)+$"
     r"|unknown (and|or|versus) label|(category|label) and category$"
 )
+_RATE = re.compile(r"\brates?\b", re.IGNORECASE)
+_WHOLE_LINE = re.compile(r"\btotal\b|\b(?:pay|paid|spen[dt]|billed|owed?)\b(?!.* (?:an?|one) )")
+_ONE_UNIT = re.compile(r"\b(?:an?|one|single|unit)\b")
+_PRICE_OF_ONE = re.compile(r"\bprices?\b|\bdoes\b.* cost")
 _ZERO = Token("number", number=Decimal(0))
 _NO_NOUN = Token("")
 
@@ -301,7 +307,8 @@ class QuestionParser:
         return TableQuery("label", self._labels(operands, axis), axis)
 
     def _value_question(self) -> TableQuery:
-        data, operands = self.data, self._with_quantity_column(self.operands)
+        data = self.data
+        operands = self._with_price_column(self._with_quantity_column(self.operands))
         if has(operands[-1:], "="):  # "A minus B equals what?"
             operands = operands[:-1]
         rows = [i for m in mentions(operands) if m.axis != HEADER for i in m.indices]
@@ -329,7 +336,19 @@ class QuestionParser:
             expression = Calculation("share", (expression,))
         elif is_relative:
             self.doubts.append("its numbers may not be percentages")
+        is_ratio = isinstance(expression, Calculation) and expression.is_ratio
+        if _RATE.search(self.text) and not (is_ratio or self._may_be_rates(rows, columns)):
+            raise UnsupportedQuery  # the tax is not the tax rate
         return TableQuery("value", expression)
+
+    def _may_be_rates(self, rows: list[int], columns: list[int]) -> bool:
+        """Return whether the table speaks of rates, or the named cells are all percentages."""
+        data = self.data
+        printed = [data.caption, *data.headings, *(text for row in data.texts for text in row)]
+        if data.is_chart or any(map(_RATE.search, printed)):
+            return True
+        cells = product(rows or data.body, columns or data.series)
+        return all("%" in data.headings[c] + data.texts[r][c] for r, c in cells if data.texts[r][c])
 
     def _excess(self, operands: list[Token], at: int, is_relative: bool) -> Expression:
         """Parse "how much more is A than B?", and "how many times more?"."""
@@ -353,6 +372,30 @@ class QuestionParser:
         if self.accounted or any(token.axis is not None for token in self.asked[1:]):
             self.accounted += self.asked[:1]  # the verb says what is counted
         return [Token("label", mention=Mention(HEADER, columns)), *operands]
+
+    def _with_price_column(self, operands: list[Token]) -> list[Token]:
+        """Name the column that says what some line items cost: their amount, or their unit price.
+
+        Without such a column there is no answer, since the quantity is none.
+        """
+        columns = self.data.item_columns
+        if not columns or not asks_for_price(self.text):
+            return operands
+        rest = [t for t in operands if not (_is_heading(t) and is_price_word(t.text))]
+        is_lookup = all(t.kind in ("label", "and", "comma", "sum", "all") for t in rest)
+        if not is_lookup or not mentions(rest) or any(map(_is_heading, rest)):
+            return operands
+        if has(rest, "sum", "all") or _WHOLE_LINE.search(self.text):
+            parts = ["amount"]
+        elif _ONE_UNIT.search(self.text):
+            parts = ["unit_price", "price"]
+        elif _PRICE_OF_ONE.search(self.text):
+            parts = ["unit_price", "price", "amount"]
+        else:
+            parts = ["amount", "price", "unit_price"]
+        chosen = frozenset([columns[part] for part in parts if part in columns][:1])
+        self.accounted += [token for token in self.tokens if is_price_word(token.text)]
+        return [*rest, Token("label", mention=Mention(HEADER, chosen))]
 
     def _direction(self) -> TableQuery:
         """Parse "did it rise or fall?"."""

@@ -12,14 +12,13 @@ from pathlib import PurePath
 
 from openvlharness.base.numerals import NUMBER_WORDS, ORDINALS, SCALE_WORDS, parse_digits
 from openvlharness.documents.labels import term
-from openvlharness.documents.table_query.data import HEADER, Axis, TableData
+from openvlharness.documents.table_query.data import HEADER, Axis, TableData, table_words
 from openvlharness.documents.table_query.mentions import (
     Mention,
     MentionSpan,
     find_mentions,
     shared_prefix,
     split_question,
-    table_words,
     word_similarity,
 )
 
