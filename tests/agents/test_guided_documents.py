@@ -71,6 +71,21 @@ def test_a_paraphrase_is_not_called_absent(ask):
         assert (answer.basis, answer.sources[0].page) == ("unchecked", 31)
 
 
+@pytest.mark.parametrize(
+    "lease",
+    [
+        "The rent is $1,400. The security deposit is $2,100. Pets are not allowed.",
+        "Tenant: Bo Li\nMonthly rent: $1,400\nSecurity deposit: $2,100\nLate fee: $50",
+    ],
+    ids=["sentences", "fields"],
+)
+@pytest.mark.parametrize("question", ["What is the pet deposit?", "How much is the key deposit?"])
+def test_another_kind_of_the_same_thing_is_no_answer(ask, server, lease, question):
+    answer = ask([lease], question)
+    assert answer.basis == "not_found" or answer.text == "Not found in the text"
+    assert not server.requests
+
+
 def test_without_a_value_the_passage_is_given(ask):
     answer = ask(MANUAL, "How do I reset it?")
     assert answer.text.startswith('"To restore the factory settings, unplug the machine')

@@ -12,6 +12,7 @@ from openvlharness.documents.field_query import (
 from openvlharness.documents.layout import build_page
 from openvlharness.documents.snapping import best_line, snap_to_print
 from tests.support.forms import DrawnForm, account_form
+from tests.support.receipts import printed
 
 
 @pytest.fixture(scope="module")
@@ -160,3 +161,16 @@ def test_a_snapped_reply_is_refused_if_it_is_another_fields_value(fax):
     value = snap_to_print("555-0142", "", page.regions)
     assert belongs_to_another_field(value, "What is the home phone?", page)
     assert not belongs_to_another_field(value, "How can I reach them?", page)
+
+
+@pytest.mark.parametrize("header", ["Item|Qty|Rate|Amount\n", ""], ids=["table", "till"])
+@pytest.mark.parametrize("quantity", ["40", "40 pcs"])
+@pytest.mark.parametrize("question", ["How much do the posters cost?", "How much are the posters?"])
+def test_a_line_items_quantity_is_not_its_cost(header, quantity, question):
+    rows = f"Posters|{quantity}|2.50|100.00\nFlyers|500|0.10|50.00\nBanner|1|80.00|80.00"
+    assert ask(printed(header + rows).pages[0], question, complete=False) is None
+
+
+def test_the_same_noun_with_another_modifier_is_another_field(fax):
+    assert ask(fax, "What is the pet fee?", {"late fee": 0.65}, complete=False) is None
+    assert ask(fax, "What is the overdue fee?", {"late fee": 0.8}) == ("$25.00", "unchecked")

@@ -8,7 +8,7 @@ from openvlharness.documents.page_numbers import (
     printed_page_numbers,
 )
 from openvlharness.documents.passages import bm25_scores, query_terms, search_terms, split_passages
-from openvlharness.documents.sentence_query import answer_from_quotes
+from openvlharness.documents.sentence_query import answer_from_quotes, guess_value
 from openvlharness.documents.sentences import plain_sentences
 from openvlharness.trajectory.sources import Source
 
@@ -108,6 +108,21 @@ def test_a_tied_value_is_quoted(question, text, value):
 def test_any_other_value_is_not_quoted(question, text):
     answer = solve(question, text)
     assert answer is None or answer.basis == "unchecked"
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "value"),
+    [
+        ("How much is the pet deposit?", "A refundable security deposit of $900 is due.", None),
+        ("How long is the notice period?", "The probation period lasts six months.", None),
+        ("How much is the securty deposit?", "The security deposit is $900.", "$900"),
+        ("How much is the full deposit?", "The security deposit is $900.", "$900"),
+        ("How much is the base rent?", "The tenant pays rent of $900.", "$900"),
+    ],
+)
+def test_no_value_is_guessed_from_a_sentence_about_another_thing(question, text, value):
+    answer = guess_value(question, plain_sentences(text, Source("a.pdf"))[0])
+    assert (answer and answer.text) == value
 
 
 def test_speech_is_quoted_with_its_time():

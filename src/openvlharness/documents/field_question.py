@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from itertools import pairwise
 
 from openvlharness.documents.labels import (
     ValueKind,
@@ -26,6 +27,7 @@ MIN_EXACT_QUOTE_SIMILARITY = 0.88
 MIN_LOOSE_SCORE = 0.45
 # The cosine that a loose match needs if it shares no word with the question, or only some.
 MIN_COSINE, MIN_PARTIAL_COSINE = 0.42, 0.55
+MIN_SYNONYM_COSINE = 0.75  # if it has the noun of the question, but another word before that
 
 QUOTED = re.compile(r"[\"“«`]([^\"”»`]+)[\"”»`]|(?<!\w)['‘](.+?)'(?!\w)")
 YES_OR_NO = re.compile(r"(?:is|are|was|were|has|have|does|do|did|will|should)\b")
@@ -195,7 +197,10 @@ class FieldQuestion:
         related = [a for a in missing if any(are_related(a, b) for b in printed)]
         extra = [b for b in extra if not any(are_related(a, b) for a in related)]
         missing = [a for a in missing if a not in related]
-        if _names_another_field(missing, extra, printed):
+        is_other_kind = _has_other_modifier(asked, printed, missing, extra)
+        if _names_another_field(missing, extra, printed) or (
+            is_other_kind and cosine < MIN_SYNONYM_COSINE
+        ):
             return LabelMatch(0.0, excluded=True)
         matched = len(shared) + 0.7 * len(related)
         score = matched / (len(shared) + len(related) + len(missing) + 0.6 * len(extra) or 1)
@@ -211,6 +216,17 @@ class FieldQuestion:
 def _without_to(words: Sequence[str]) -> list[str]:
     """Drop "to", unless it is the whole label."""
     return [word for word in words if word != "to" or len(words) == 1]
+
+
+def _has_other_modifier(
+    asked: list[str], printed: list[str], missing: list[str], extra: list[str]
+) -> bool:
+    """Whether a label has a question's noun after another word: "Late fee" for "the pet fee"."""
+    return any(
+        noun == printed[-1] and modifier in missing and other in extra
+        for modifier, noun in pairwise(asked)
+        for other in printed[-2:-1]
+    )
 
 
 def _names_another_field(missing: list[str], extra: list[str], printed: list[str]) -> bool:

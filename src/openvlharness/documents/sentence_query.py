@@ -18,6 +18,7 @@ from openvlharness.documents.passages import (
 )
 from openvlharness.documents.sentence_values import StatedKind, StatedValue, find_values
 from openvlharness.documents.sentences import QuotableSentence, is_prose, page_sentences
+from openvlharness.documents.text_query import find_other_name
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer
 
@@ -196,6 +197,8 @@ def answer_from_quotes(
 def guess_value(question: str, sentence: QuotableSentence) -> DerivedAnswer | None:
     """Return a sentence's only value of the asked kind, for a question in other words."""
     if not (query := ValueQuery.parse(question)) or sentence.kind == "row":
+        return None
+    if find_other_name(question, sentence.text):
         return None
     values = [value for value in query.values_in(sentence.text) if value.kind != "name"]
     if query.kinds == NUMERIC:

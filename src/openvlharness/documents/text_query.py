@@ -9,6 +9,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import PurePath
 from typing import Literal
 
@@ -19,10 +20,11 @@ from openvlharness.documents.passages import (
     is_english,
     query_terms,
     search_terms,
+    similar_terms,
     split_words,
     stem,
 )
-from openvlharness.documents.sentences import page_sentences, rank_sentences
+from openvlharness.documents.sentences import QuotableSentence, page_sentences, rank_sentences
 from openvlharness.media.document import DocumentPage, PageText
 from openvlharness.media.image import Image
 from openvlharness.trajectory.sources import DerivedAnswer, Source
@@ -97,6 +99,12 @@ UNLABELLED = frozenset(
     )
 )
 VALUE_QUESTION = re.compile(r"(?i)(?:what|who|how much|how long|when)(?:'s| is| are| was| were) ")
+ASKED_NAME = re.compile(
+    r"(?i)(?:(?:what|who|how much|how long|when)(?:['’]s| is| are| was| were)|how much)"
+    r" (?:(?:the|an?|my|our|your|their) )?([\w -]+)"
+)
+# The start of a noun phrase, through the word before its noun. One that ends in "s" may be a verb.
+MODIFIER = re.compile(r"(?i)(?:^\W*|\b(?:the|an?|your|our|this|its) (?:\w+ )?)([^\W\d]+)(?<!s) $")
 PROPER_NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{3,}\b")
 
 
@@ -247,6 +255,40 @@ def answer_absent(
         doubt = f"{explanation}, but {unread} of them have pictures or unreadable text"
         return DerivedAnswer("Not found in the text", "unchecked", (), doubt)
     return DerivedAnswer("", "not_found", (), explanation)
+
+
+def find_other_name(question: str, sentence: str) -> str:
+    """Return a sentence's name for another thing of the asked kind, or "".
+
+    For "What is the pet fee?", that is the "late fee" of a sentence that says nothing of pets.
+    """
+    asked = ASKED_NAME.match(question.strip())
+    words = list(takewhile(search_terms, split_words(asked[1] if asked else "")))
+    if len(words) < 2 or (modifier := stem(words[-2])) in UNLABELLED:
+        return ""
+    terms = search_terms(sentence)
+    if modifier in terms or similar_terms(words[-2], terms):
+        return ""
+    for noun in re.finditer(r"\w+", sentence):
+        if search_terms(noun[0]) == (stem(words[-1]),):
+            other = MODIFIER.search(sentence[: noun.start()])
+            if other and set(search_terms(other[1])) - UNLABELLED - set(query_terms(question)):
+                return f"{other[1]} {noun[0]}".lower()
+    return ""
+
+
+def answer_other_name(question: str, ranked: Sequence[QuotableSentence]) -> DerivedAnswer | None:
+    """Decline a question if the best sentence is about another thing, and none has all its terms.
+
+    The answer is unchecked, since the two names may be synonyms.
+    """
+    terms = set(query_terms(question)) - UNLABELLED
+    if any(terms <= set(search_terms(f"{each.heading} {each.text}")) for each in ranked):
+        return None
+    if not (name := find_other_name(question, ranked[0].text)):
+        return None
+    explanation = f"The closest text is about the {name}, which is not what was asked"
+    return DerivedAnswer("Not found in the text", "unchecked", (ranked[0].source,), explanation)
 
 
 def _sample(texts: Mapping[Image, PageText]) -> str:

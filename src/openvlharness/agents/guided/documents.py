@@ -48,6 +48,7 @@ from openvlharness.documents.text_query import (
     MentionQuery,
     answer_absent,
     answer_mention,
+    answer_other_name,
     answer_page_count,
     name_places,
 )
@@ -333,6 +334,8 @@ class DocumentHandler:
             return DerivedAnswer(text, "unchecked", (), "It has the closest passage")
         if not self.state.profile.brief:
             return None
+        if other := answer_other_name(self.question, [each.sentence for each in ranked]):
+            return other
         if len(self.texts) == 1 and not is_prose(best.sentence.text):
             (page,) = self.pages.values()
             if not _is_mostly_prose(page):
