@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
+from openvlharness.documents.boxes import X, gap, height, row_offset
 from openvlharness.documents.tables import table_markdown
-from openvlharness.documents.text_runs import column_overlap, height, row_offset
 from openvlharness.media.detections import TextRegion, enclosing_box, is_right_to_left
 from openvlharness.media.document import DocumentTable, TextBlock
 from openvlharness.media.geometry import Box
@@ -178,9 +178,9 @@ def _vertical_position(item: _Item) -> float:
 def _fits_row(item: _Item, row: Sequence[_Item]) -> bool:
     if isinstance(item.content, DocumentTable) or isinstance(row[0].content, DocumentTable):
         return False
-    nearest = max(row, key=lambda other: column_overlap(other.box, item.box))
+    nearest = min(row, key=lambda other: gap(other.box, item.box, X))
     narrower = min(box[2] - box[0] for box in (nearest.box, item.box))
-    is_beside = column_overlap(nearest.box, item.box) <= narrower / 2
+    is_beside = -gap(nearest.box, item.box, X) <= narrower / 2
     return is_beside and row_offset(nearest.box, item.box) <= MAX_ROW_OFFSET
 
 
@@ -213,9 +213,9 @@ def _continues(
     """Whether a line goes on with the block above it. `margin` is where the column's lines end."""
     last = block[-1]
     low, high = sorted((height(last.box), height(line.box)))
-    gap, is_lowercase = line.box[1] - last.box[3], line.text[0].islower()
+    spacing, is_lowercase = line.box[1] - last.box[3], line.text[0].islower()
     max_gap = max(usual_gap + MAX_EXTRA_GAP * low, MAX_LINE_GAP * low * is_lowercase)
-    if gap > max_gap or column_overlap(last.box, line.box) <= 0 or LIST_MARKER.match(line.text):
+    if spacing > max_gap or gap(last.box, line.box, X) >= 0 or LIST_MARKER.match(line.text):
         return False
     if is_lowercase:
         return True
@@ -231,7 +231,7 @@ def _continues(
     # A line that wraps leaves no room for the next word.
     space_left = abs(margin - last.box[0 if mirror else 2])
     first_word = (line.box[2] - line.box[0]) * len(line.text.split()[0]) / len(line.text)
-    return space_left < first_word + 3 * low and gap <= 1.5 * low
+    return space_left < first_word + 3 * low and spacing <= 1.5 * low
 
 
 def _block(lines: Sequence[TextRegion], line_height: float) -> TextBlock:

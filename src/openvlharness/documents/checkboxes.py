@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
+from openvlharness.documents.boxes import contains, height, row_offset
 from openvlharness.documents.form_marks import Mask, find_runs
 from openvlharness.documents.labels import bare_label
-from openvlharness.documents.text_runs import contains_center, height, row_offset, slice_region
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import Checkbox
 from openvlharness.media.geometry import Box
@@ -54,21 +54,21 @@ def find_checkboxes(
         found = [control for region in regions for control in _drawn_controls(gray, region)]
         # Toggles first, since a toggle's knob alone looks like a radio button.
         for control in sorted(found, key=lambda control: control.shape != "toggle"):
-            if not any(contains_center(other.box, control.box) for other in controls):
+            if not any(contains(other.box, control.box) for other in controls):
                 controls.append(control)
     controls = _confirmed(controls)
     texts, glyphs = [], []
     for region in regions:
-        if drawn := [c.box for c in controls if contains_center(region.box, c.box)]:
+        if drawn := [c.box for c in controls if contains(region.box, c.box)]:
             texts += _cut_at_controls(region, sorted(drawn))
             continue
         matches = list(GLYPH.finditer(region.text))
         for match in matches:
-            box, checked = slice_region(region, *match.span()).box, TICKED_GLYPH.search(match[0])
+            box, checked = region.stripped_slice(*match.span()).box, TICKED_GLYPH.search(match[0])
             if not any(_are_near(box, control.box) for control in controls):
                 glyphs.append(_Control(box, bool(checked), "glyph", match[0] in BULLETS))
         cuts = [0, *(cut for match in matches for cut in match.span()), len(region.text)]
-        texts += [slice_region(region, *span) for span in zip(cuts[::2], cuts[1::2], strict=True)]
+        texts += [region.stripped_slice(*span) for span in zip(cuts[::2], cuts[1::2], strict=True)]
     texts = [text for text in texts if re.search(r"\w\W*\w|[1-9]", text.text)]
     return _label_controls(controls + _confirmed(glyphs), texts)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from openvlharness.documents.boxes import contains, row_offset
 from openvlharness.documents.checkbox_query import answer_from_checkboxes, without_state
 from openvlharness.documents.field_question import FieldQuestion, LabelMatch
 from openvlharness.documents.fields import FieldReading, FormLayout
@@ -23,7 +24,6 @@ from openvlharness.documents.labels import (
 )
 from openvlharness.documents.printed_values import find_amounts
 from openvlharness.documents.receipt_terms import asks_for_price, item_part
-from openvlharness.documents.text_runs import contains_center, row_offset, slice_region
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
@@ -182,7 +182,7 @@ def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
     ):
         return None
     heads_column = not label.text.endswith(":") and any(
-        len(table.rows) > 1 and len(table.header) > 2 and contains_center(cell.box, label.box)
+        len(table.rows) > 1 and len(table.header) > 2 and contains(cell.box, label.box)
         for table in candidate.page.tables
         for cell in table.header
     )
@@ -204,7 +204,7 @@ def _is_quantity(value: TextRegion, page: DocumentPage) -> bool:
 
     box = value.box
     is_headed = any(
-        item_part(heading.text) == "quantity" and contains_center(box, cell.box)
+        item_part(heading.text) == "quantity" and contains(box, cell.box)
         for table in page.tables
         for row in table.rows
         for heading, cell in zip(table.header, row, strict=False)
@@ -322,7 +322,7 @@ def _locate(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | Non
         return None
     pattern = re.compile(r"(?i)\b" + r"\W*".join(re.findall(r"\w+", name)) + r"\b")
     found = [
-        (page, slice_region(region, *match.span()), letters(region.text) == letters(name))
+        (page, region.stripped_slice(*match.span()), letters(region.text) == letters(name))
         for page in pages
         for region in page.regions
         if (match := pattern.search(region.text)) and match[0]

@@ -9,6 +9,7 @@ from itertools import islice
 
 from PIL import Image as PIL
 
+from openvlharness.documents.boxes import contains, row_offset
 from openvlharness.documents.form_marks import FormMarks
 from openvlharness.documents.form_text import MAX_ROW_OFFSET, FormText, is_smaller, is_wording
 from openvlharness.documents.labels import (
@@ -17,11 +18,6 @@ from openvlharness.documents.labels import (
     bare_label,
     label_word_share,
     letters,
-)
-from openvlharness.documents.text_runs import (
-    contains_center,
-    row_offset,
-    slice_region,
 )
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import Checkbox, FormField
@@ -141,7 +137,7 @@ class FormLayout:
             name = self._text.next_line(label, 1, MAX_SIGNATURE_HEIGHT)
             return FieldReading(name, bool(name and is_wording(name, 5)))
         if box := self._input_box(label):
-            inside = [part for part in self.parts if contains_center(box, part.box)]
+            inside = [part for part in self.parts if contains(box, part.box)]
             if inside:
                 return self._read_input(label, TextRegion.from_words(inside))
             inner = (box[0] + 3, box[1] + 3, box[2] - 3, box[3] - 3)
@@ -175,12 +171,12 @@ class FormLayout:
         if right and below and self._is_column_heading(label, right, below):
             return FieldReading(self._extend(label, below), self._is_last_row(below))
         if right:
-            gap = (right.box[0] - label.box[2]) / self._line_height
+            is_near = (right.box[0] - label.box[2]) / self._line_height < MAX_NEAR_GAP
             tied = self._marks.is_underlined(right.box) or bool(FIGURE.fullmatch(right.text))
             tied = tied or self._text.is_listed(label)
-            if tied or gap < MAX_NEAR_GAP or not (below or above):
+            if tied or is_near or not (below or above):
                 value = self._extend(label, right)
-                certain = (tied or gap < MAX_NEAR_GAP) and not self._has_more_columns(value, right)
+                certain = (tied or is_near) and not self._has_more_columns(value, right)
                 return FieldReading(value, certain and not above)
         if above and not (
             below
@@ -210,7 +206,7 @@ class FormLayout:
 
     def _is_option(self, part: TextRegion) -> bool:
         return any(
-            contains_center(part.box, box.label.box) or contains_center(box.label.box, part.box)
+            contains(part.box, box.label.box) or contains(box.label.box, part.box)
             for box in self._checkboxes
             if not _is_group_of(box, part)
         )
@@ -223,12 +219,12 @@ class FormLayout:
             name, value = part.text[: cut.start()], part.text[cut.end() :]
             if not is_wanted(name) or not letters(value) or re.fullmatch(r"\(.*\)\W*", value):
                 continue
-            rest = slice_region(part, cut.end())
+            rest = part.stripped_slice(cut.end())
             in_sentence = SENTENCE_LINK.search(f"{name.split()[-1]} {value.split()[0]}")
             if label_word_share(value) < 1 and (
                 not in_sentence or self._marks.is_underlined(rest.box)
             ):
-                yield slice_region(part, 0, cut.start()), rest
+                yield part.stripped_slice(0, cut.start()), rest
 
     def _starts_value(self, label: TextRegion, rest: TextRegion) -> bool:
         """Whether a change of print shows that `rest` is a value, and not more of a sentence."""
@@ -431,7 +427,7 @@ class FormLayout:
         if box is None or row_offset(box, label.box) > 0.5:
             corner = (left - size, bottom - 0.4 * size, left + size, bottom + 0.8 * size)
             box = self._marks.input_box(corner)
-        inside = [part for part in self.parts if box and contains_center(box, part.box)]
+        inside = [part for part in self.parts if box and contains(box, part.box)]
         return None if any(part.text.endswith(":") for part in inside) else box
 
     def _is_blank(self, label: TextRegion) -> bool:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
+from openvlharness.documents.boxes import window
 from openvlharness.media.geometry import Box
 
 Mask = NDArray[np.bool_]
-Pixel = TypeVar("Pixel", np.bool_, np.int16)
 
 MIN_EDGE_CONTRAST = 24
 MIN_INK_CONTRAST = 60
@@ -40,11 +38,6 @@ def _straight_edges(gray: NDArray[np.int16], min_length: float) -> Mask:
     return edges
 
 
-def _window(array: NDArray[Pixel], box: Box) -> NDArray[Pixel]:
-    left, top, right, bottom = (max(0, round(side)) for side in box)
-    return array[top:bottom, left:right]
-
-
 class FormMarks:
     """The ruled lines and ink of a page. Without pixels, it is a blank page."""
 
@@ -57,13 +50,13 @@ class FormMarks:
 
     def ruled_share(self, box: Box) -> float:
         """Return the fraction of a box's width that horizontal lines cross."""
-        window = _window(self._rules, box)
-        return float(window.any(axis=0).mean()) if window.size else 0.0
+        rules = self._rules[window(box)]
+        return float(rules.any(axis=0).mean()) if rules.size else 0.0
 
     def has_border(self, box: Box) -> bool:
         """Whether a vertical line runs through the whole height of a box."""
-        window = _window(self._borders, box)
-        return bool(window.size and window.any(axis=1).mean() > 0.9)
+        borders = self._borders[window(box)]
+        return bool(borders.size and borders.any(axis=1).mean() > 0.9)
 
     def is_underlined(self, box: Box) -> bool:
         left, top, right, bottom = box
@@ -72,16 +65,16 @@ class FormMarks:
 
     def has_ink(self, box: Box) -> bool:
         """Whether anything but ruled lines and specks is drawn in a box, such as handwriting."""
-        gray = _window(self._gray, box)
+        gray = self._gray[window(box)]
         if not gray.size:
             return False
         ink = np.abs(gray - np.median(gray)) > MIN_INK_CONTRAST
-        ink = ink[ink.mean(axis=1) < 0.3] & ~_window(self._borders, box).any(axis=0)
+        ink = ink[ink.mean(axis=1) < 0.3] & ~self._borders[window(box)].any(axis=0)
         return bool(ink.any(axis=1).sum() > 0.3 * self._line_height)
 
     def contrast(self, box: Box) -> float:
         """Return how far the ink in a box is from its background, in grey levels."""
-        gray = _window(self._gray, box)
+        gray = self._gray[window(box)]
         return float(np.percentile(np.abs(gray - np.median(gray)), 98)) if gray.size else 0.0
 
     def input_box(self, near: Box) -> Box | None:
@@ -99,6 +92,6 @@ class FormMarks:
                     (x - size / 2, top + row + inset, x + size / 2, top + last - inset)
                     for x in (start, end)
                 ]
-                if all(np.ptp(_window(self._gray, side), axis=1).min() > 8 for side in sides):
+                if all(np.ptp(self._gray[window(side)], axis=1).min() > 8 for side in sides):
                     return start, top + row, end, top + last
         return None

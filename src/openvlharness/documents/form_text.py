@@ -11,8 +11,8 @@ from statistics import median
 
 from PIL import ImageFont
 
+from openvlharness.documents.boxes import X, gap, height, row_offset
 from openvlharness.documents.labels import MAX_LABEL_WORDS, label_word_share
-from openvlharness.documents.text_runs import column_overlap, height, row_offset, slice_region
 from openvlharness.media.detections import TextRegion
 
 MAX_ROW_OFFSET = 0.6  # in line heights
@@ -32,7 +32,7 @@ def split_region(region: TextRegion) -> list[TextRegion]:
         if len(cuts) > 1 and separator[0] in ":：":
             cuts.append(cuts[-1] + _last_label_start(text[cuts[-1] : separator.start()]))
         cuts.append(separator.end())
-    parts = [slice_region(region, start, end) for start, end in pairwise([*cuts, len(text)])]
+    parts = [region.stripped_slice(start, end) for start, end in pairwise([*cuts, len(text)])]
     parts = [replace(part, text=re.sub(r"^_+|[_.]{4,}$|_+$", "", part.text)) for part in parts]
     return [part for part in parts if re.search(r"[^\W_]|[$€£#✓✔]", part.text)]
 
@@ -144,35 +144,35 @@ class FormText:
         """Return the nearest part on the same row, to the right (1) or to the left (-1)."""
         box, slack = part.box, self.line_height
 
-        def gap(other: TextRegion) -> float:
+        def distance(other: TextRegion) -> float:
             return other.box[0] - box[2] if direction > 0 else box[0] - other.box[2]
 
         row = [
             other
             for other in self.parts
             if row_offset(box, other.box) < MAX_ROW_OFFSET
-            and gap(other) > -slack
+            and distance(other) > -slack
             and direction * (other.box[0] - box[0]) > 0
             and direction * (other.box[2] - box[2]) > 0
         ]
-        if (nearest := min(row, key=gap, default=None)) is None:
+        if (nearest := min(row, key=distance, default=None)) is None:
             return None
-        stacked = [other for other in row if gap(other) < gap(nearest) + slack]
+        stacked = [other for other in row if distance(other) < distance(nearest) + slack]
         return min(stacked, key=lambda other: row_offset(box, other.box))
 
     def _next_line(self, part: TextRegion, direction: int, max_gap: float) -> TextRegion | None:
         """Return the nearest part below (1) or above (-1) that shares some of a part's width."""
         box = part.box
 
-        def gap(other: TextRegion) -> float:
+        def distance(other: TextRegion) -> float:
             return other.box[1] - box[3] if direction > 0 else box[1] - other.box[3]
 
         column = [
             other
             for other in self.parts
             if direction * (other.box[1] - box[1]) > 0
-            and gap(other) < max_gap * self.line_height
+            and distance(other) < max_gap * self.line_height
             and row_offset(box, other.box) >= 0.45
-            and column_overlap(box, other.box) > -self.line_height / 2
+            and gap(box, other.box, X) < self.line_height / 2
         ]
-        return min(column, key=lambda other: gap(other) + other.box[0] / 20, default=None)
+        return min(column, key=lambda other: distance(other) + other.box[0] / 20, default=None)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from openvlharness.documents.blocks import arrange, page_text
+from openvlharness.documents.boxes import outside
 from openvlharness.documents.charts import find_charts
 from openvlharness.documents.checkboxes import find_checkboxes
 from openvlharness.documents.fields import find_fields
 from openvlharness.documents.tables import find_tables
-from openvlharness.documents.text_runs import contains_center
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage, TextBlock
 from openvlharness.media.image import Image
@@ -25,17 +25,16 @@ def build_page(image: Image, regions: Sequence[TextRegion]) -> DocumentPage:
     """
     pixels = image.pixels()
     charts = find_charts(pixels, regions)
-    outside = [r for r in regions if not any(contains_center(c.box, r.box) for c in charts)]
-    tables = find_tables(outside)
+    printed = outside(regions, [chart.box for chart in charts])
+    tables = find_tables(printed)
     # A chart's table need not hold all its print, so that stays in the blocks too.
-    loose = [r for r in regions if not any(contains_center(t.box, r.box) for t in tables)]
-    parts = arrange(loose, (*tables, *charts))
+    parts = arrange(outside(regions, [table.box for table in tables]), (*tables, *charts))
     blocks = tuple(part for part in parts if isinstance(part, TextBlock))
     # Searching running text for controls and labels takes long, and finds none.
     continued = (line for b in blocks if len(b.lines) >= MIN_PROSE_LINES for line in b.lines[1:])
     prose = {id(line) for line in continued if ": " not in line.text}
     is_prose = len(prose) > MAX_FORM_PROSE * len(regions)
-    candidates = [region for region in outside if not (is_prose and id(region) in prose)]
+    candidates = [region for region in printed if not (is_prose and id(region) in prose)]
     checkboxes = find_checkboxes(candidates, pixels)
     return DocumentPage(
         image,
@@ -43,6 +42,6 @@ def build_page(image: Image, regions: Sequence[TextRegion]) -> DocumentPage:
         text=page_text(parts),
         blocks=blocks,
         tables=(*tables, *charts),
-        fields=() if is_prose else find_fields(outside, pixels, checkboxes),
+        fields=() if is_prose else find_fields(printed, pixels, checkboxes),
         checkboxes=checkboxes,
     )

@@ -92,10 +92,8 @@ class PrintedAmount:
 
 def region_source(image: Image, regions: Sequence[TextRegion]) -> Source:
     """The source that quotes some regions of a page."""
-    boxes = as_boxes([region.box for region in regions])
-    (left, top), (right, bottom) = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
-    quote = " ".join(region.text for region in regions)
-    return Source.in_image(image, (left, top, right, bottom), quote)
+    joined = TextRegion.from_words(regions)
+    return Source.in_image(image, joined.box, joined.text)
 
 
 def fold(text: str) -> str:

@@ -10,7 +10,7 @@ from typing import Literal
 
 from openvlharness.documents.passages import Terms, bm25_scores, search_terms
 from openvlharness.media.document import DocumentPage, TextBlock
-from openvlharness.media.geometry import Box
+from openvlharness.media.geometry import union
 from openvlharness.media.image import Image
 from openvlharness.trajectory.sources import Source
 
@@ -46,7 +46,7 @@ def page_sentences(page: DocumentPage) -> list[QuotableSentence]:
         for row in (table.header, *table.rows):
             if cells := [cell for cell in row if cell.text and not cell.estimated]:
                 text = " | ".join(" ".join(cell.text.split()) for cell in cells)
-                source = Source.in_image(page.image, _enclose([c.box for c in cells]), text)
+                source = Source.in_image(page.image, union([c.box for c in cells]), text)
                 sentences.append(QuotableSentence(text, source, "row", header))
     return sentences
 
@@ -92,7 +92,7 @@ def _block_sentences(block: TextBlock, image: Image) -> Iterator[QuotableSentenc
             if first < end and last > start + 1
         ]
         quote = text[start:end].strip()
-        source = Source.in_image(image, _enclose(boxes or [block.box]), quote)
+        source = Source.in_image(image, union(boxes or [block.box]), quote)
         yield QuotableSentence(quote, source, "heading" if block.kind == "heading" else "sentence")
 
 
@@ -101,8 +101,3 @@ def _sentence_spans(text: str) -> list[tuple[int, int]]:
     return [
         (start, end) for start, end in pairwise([0, *ends, len(text)]) if text[start:end].strip()
     ]
-
-
-def _enclose(boxes: Sequence[Box]) -> Box:
-    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
-    return min(lefts), min(tops), max(rights), max(bottoms)

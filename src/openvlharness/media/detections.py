@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
-from openvlharness.media.geometry import Box, Boxes, as_boxes, clip_boxes, nms
+from openvlharness.media.geometry import Box, Boxes, as_boxes, clip_boxes, nms, union
 from openvlharness.media.image import Image
 
 
@@ -243,6 +243,12 @@ class TextRegion:
         box = enclosing_box(parts) if parts else self._interpolate(start, end)
         return TextRegion(self.text[start:end], box, self.score, tuple(parts), self.angle)
 
+    def stripped_slice(self, start: int, end: int | None = None) -> TextRegion:
+        """Return the region of `text[start:end]`, without the spaces around it."""
+        part = self.text[start:end]
+        start += len(part) - len(part.lstrip())
+        return self.slice(start, start + len(part.strip()))
+
     def _interpolate(self, start: int, end: int) -> Box:
         first, last = (index / max(1, len(self.text)) for index in (start, end))
         turns = round(self.angle / 90) % 4
@@ -255,8 +261,7 @@ class TextRegion:
 
 
 def enclosing_box(regions: Iterable[TextRegion]) -> Box:
-    lefts, tops, rights, bottoms = zip(*(region.box for region in regions), strict=True)
-    return min(lefts), min(tops), max(rights), max(bottoms)
+    return union(region.box for region in regions)
 
 
 def is_right_to_left(text: str) -> bool:

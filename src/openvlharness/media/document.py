@@ -6,12 +6,15 @@ A PDF, a scan, a photo and a screenshot all give the same records. Every box is 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, is_dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from openvlharness.media.detections import TextRegion, Transcript
 from openvlharness.media.geometry import Box, as_boxes, clip_boxes
 from openvlharness.media.image import Image
+
+Boxed = TypeVar("Boxed")
 
 
 @dataclass(frozen=True)
@@ -112,15 +115,7 @@ class DocumentPage(Transcript):
             moved = clip_boxes(transform(as_boxes(box)), parent.size)
             return tuple(moved[0].round(1).tolist())
 
-        def move_boxes(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(move_boxes, value))
-            if isinstance(value, Image) or not is_dataclass(value) or isinstance(value, type):
-                return value
-            items = vars(value).items()
-            return replace(value, **{k: move(v) if k == "box" else move_boxes(v) for k, v in items})
-
-        page: DocumentPage = move_boxes(self)
+        page = map_boxes(self, move)
         return replace(page, image=parent, unreadable=tuple(map(move, self.unreadable)))
 
     def to_dict(self) -> dict[str, Any]:
@@ -157,6 +152,20 @@ class DocumentPage(Transcript):
             "unreadable": list(map(list, page.unreadable)),
             "warnings": list(page.warnings),
         }
+
+
+def map_boxes(value: Boxed, move: Callable[[Box], Box]) -> Boxed:
+    """Return a copy of a page, or of any part of one, with `move` applied to every `box` in it."""
+
+    def moved(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple(map(moved, part))
+        if isinstance(part, Image | type) or not is_dataclass(part):
+            return part
+        items = vars(part).items()
+        return replace(part, **{k: move(v) if k == "box" else moved(v) for k, v in items})
+
+    return cast(Boxed, moved(value))
 
 
 def _located(item: TextRegion | TableCell) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -116,6 +116,12 @@ def as_boxes(boxes: object) -> Boxes:
     return np.asarray(boxes, dtype=np.float64).reshape(-1, 4)
 
 
+def union(boxes: Iterable[Sequence[float]]) -> Box:
+    """Return the smallest box that encloses one or more boxes."""
+    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
+    return min(lefts), min(tops), max(rights), max(bottoms)
+
+
 def clip_boxes(boxes: Boxes, size: tuple[int, int]) -> Boxes:
     return np.clip(boxes, 0, size * 2)
 
@@ -134,8 +140,8 @@ def intersection_areas(a: Boxes, b: Boxes) -> NDArray[np.float64]:
 def iou(a: Boxes, b: Boxes) -> NDArray[np.float64]:
     """Pairwise intersection over union of two sets of boxes, as a (len(a), len(b)) matrix."""
     intersection = intersection_areas(a, b)
-    union = box_areas(a)[:, None] + box_areas(b)[None, :] - intersection
-    return intersection / np.maximum(union, 1e-9)
+    union_area = box_areas(a)[:, None] + box_areas(b)[None, :] - intersection
+    return intersection / np.maximum(union_area, 1e-9)
 
 
 def nms(boxes: Boxes, scores: NDArray[np.float64], iou_threshold: float) -> list[int]:

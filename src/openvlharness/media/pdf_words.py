@@ -25,11 +25,11 @@ from PIL import ImageChops
 from openvlharness.media.detections import TextRegion, is_right_to_left
 from openvlharness.media.geometry import (
     Box,
-    Boxes,
     as_boxes,
     box_areas,
     clip_boxes,
     intersection_areas,
+    union,
 )
 from openvlharness.media.pdf import render_page
 from openvlharness.media.pdf_objects import PageObjects, text_hidden
@@ -112,7 +112,7 @@ def _mark_if_overtyped(word: TextRegion, hidden: Sequence[TextRegion]) -> TextRe
     is_under &= np.abs(boxes[:, 1::2] - word.box[1::2]).max(axis=1, initial=0) < height / 4
     if not is_under.any():
         return word
-    return TextRegion(UNKNOWN * 8, _enclose(np.vstack([boxes[is_under], word.box])), 0.0)
+    return TextRegion(UNKNOWN * 8, union([*boxes[is_under].tolist(), word.box]), 0.0)
 
 
 def _without_repeats(words: Sequence[TextRegion]) -> list[TextRegion]:
@@ -183,7 +183,7 @@ class _Characters:
         if is_right_to_left(text):
             direction = np.array([np.cos(np.radians(angle)), np.sin(np.radians(angle))] * 2)
             text = _logical_order(text, (boxes @ direction).tolist())
-        return TextRegion(clean_text(text), _enclose(boxes), 1.0, angle=angle)
+        return TextRegion(clean_text(text), union(boxes.tolist()), 1.0, angle=angle)
 
     def ink(self, pixels: PIL.Image, without: PIL.Image) -> NDArray[np.int64]:
         """Rate each character by how two renderings differ in its box: 0 not, 1 partly, 2 fully."""
@@ -204,12 +204,12 @@ class _Characters:
 
     def overlapping_groups(self) -> Iterator[list[range]]:
         """Split the words that overlap others into groups, within which none overlap."""
-        boxes = np.array([_enclose(self._tight[span.start : span.stop]) for span in self.spans])
+        boxes = as_boxes([union(self._tight[span].tolist()) for span in self.spans])
         owners = [_address(self.text_object(span.start)) for span in self.spans]
         texts = [self._text[span.start : span.stop] for span in self.spans]
         rivals: dict[int, set[int]] = {}
         overlapping: dict[int, list[range]] = {}
-        areas = box_areas(boxes.reshape(-1, 4))
+        areas = box_areas(boxes)
         for index, span in enumerate(self.spans):
             shared = intersection_areas(boxes[index : index + 1], boxes)[0]
             over = np.flatnonzero(shared > MIN_OVERLAP * np.minimum(areas, areas[index]))
@@ -237,11 +237,6 @@ def _logical_order(text: str, positions: Sequence[float]) -> str:
     """Order a right-to-left word by position, since PDFs store such words either way round."""
     from_right = "".join(text[i] for i in sorted(range(len(text)), key=lambda i: -positions[i]))
     return re.sub(r"[A-Za-z\d]+(?:[.,:/-][A-Za-z\d]+)*", lambda run: run[0][::-1], from_right)
-
-
-def _enclose(boxes: Boxes) -> Box:
-    lefts, tops, rights, bottoms = boxes.T.tolist()
-    return min(lefts), min(tops), max(rights), max(bottoms)
 
 
 def _address(handle: Any) -> int:

@@ -9,10 +9,10 @@ from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import opening_word
 from openvlharness.context import SamplingOptions
+from openvlharness.documents.boxes import contains, height, row_offset
 from openvlharness.documents.field_query import belongs_to_another_field
 from openvlharness.documents.field_question import FieldQuestion
 from openvlharness.documents.snapping import best_line, snap_to_print
-from openvlharness.documents.text_runs import contains_center, height, row_offset
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage
 from openvlharness.models.types import ChatMessage, ImagePart
@@ -70,4 +70,4 @@ def _window(line: TextRegion, size: tuple[int, int]) -> tuple[int, int, int, int
 
 def _overlaps(window: tuple[int, int, int, int], region: TextRegion) -> bool:
     left, top, right, bottom = region.box
-    return any(contains_center(window, (x, top, x, bottom)) for x in (left, right))
+    return any(contains(window, (x, top, x, bottom)) for x in (left, right))

@@ -8,22 +8,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from openvlharness.documents.charts.picture import (
-    ChartPicture,
-    Shape,
-    X,
-    Y,
-    center,
-    components,
-    contains,
-    extent,
-    gap,
-    median_color,
-    union,
-    window,
-)
+from openvlharness.documents.boxes import X, Y, center, contains, extent, gap, window
+from openvlharness.documents.charts.picture import ChartPicture, Shape, components, median_color
 from openvlharness.documents.charts.scales import Scale
-from openvlharness.media.geometry import Box
+from openvlharness.media.geometry import Box, union
 
 MIN_FILL = 0.8  # of a rectangle's box; unread text and rounded corners take the rest
 MAX_RECTANGLES = 600
@@ -98,8 +86,13 @@ def _is_level(a: Box, b: Box, across: int, slack: float) -> bool:
     return abs(a[across] - b[across]) <= slack and abs(a[across + 2] - b[across + 2]) <= slack
 
 
+def with_span(box: Box, axis: int, start: float, end: float) -> Box:
+    """Return a box with other edges along one axis."""
+    return (start, box[1], end, box[3]) if axis == X else (box[0], start, box[2], end)
+
+
 def _between(a: Box, b: Box, axis: int) -> Box:
-    return (a[2], a[1], b[0], a[3]) if axis == X else (a[0], a[3], a[2], b[1])
+    return with_span(a, axis, a[axis + 2], b[axis])
 
 
 def _is_labelled_gap(picture: ChartPicture, between: Box, axis: int) -> bool:
@@ -175,12 +168,14 @@ def _split_charts(
     parts = [[stacks[0]]]
     for a, b in pairwise(stacks):
         between = _between(a[0].box, b[0].box, across)
-        has_title = extent(between, across) > 6 * picture.em and axis == X
-        if (has_title and sum(gap(r.box, between, Y) < 0 for r in picture.regions) > 3) or any(
+        is_wide = extent(between, across) > 6 * picture.em and axis == X
+        has_title = is_wide and sum(gap(r.box, between, Y) < 0 for r in picture.regions) > 3
+        has_axis = any(
             a[0].box[across + 2] < center(scale.box, across) < b[0].box[across]
             and gap(scale.box, b[0].box, axis) < 0
             for scale in axes
-        ):
+        )
+        if has_title or has_axis:
             parts.append([])
         parts[-1].append(b)
     return parts

@@ -7,33 +7,24 @@ from itertools import pairwise
 
 import numpy as np
 
-from openvlharness.documents.charts.bar_shapes import BarGroup, find_bar_groups, find_rectangles
+from openvlharness.documents.boxes import X, Y, center, contains, extent, gap, grow, outside, window
+from openvlharness.documents.charts.bar_shapes import (
+    BarGroup,
+    find_bar_groups,
+    find_rectangles,
+    with_span,
+)
 from openvlharness.documents.charts.chart import Chart, ChartSeries
 from openvlharness.documents.charts.labels import (
     find_legend,
-    group_lines,
-    join_lines,
+    join_wrapped,
     label_cells,
     labels_below,
     labels_beside,
     match_legend,
     text_row_below,
 )
-from openvlharness.documents.charts.picture import (
-    ChartPicture,
-    Color,
-    Shape,
-    X,
-    Y,
-    center,
-    color_names,
-    contains,
-    extent,
-    gap,
-    grow,
-    union,
-    window,
-)
+from openvlharness.documents.charts.picture import ChartPicture, Color, Shape, color_names
 from openvlharness.documents.charts.scales import (
     PrintedNumber,
     Scale,
@@ -44,9 +35,12 @@ from openvlharness.documents.charts.scales import (
 )
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import TableCell
-from openvlharness.media.geometry import Box
+from openvlharness.media.geometry import Box, union
 
 MIN_AGREEMENT = 0.6  # without an axis, the fraction of bars whose printed value fits their length
+
+Slot = tuple[Box, list[Shape]]
+"""The place of one category, and its bars."""
 
 
 def find_bar_charts(picture: ChartPicture) -> Iterator[Chart]:
@@ -55,8 +49,8 @@ def find_bar_charts(picture: ChartPicture) -> Iterator[Chart]:
     if len(rectangles) < 2:
         return
     numbers = find_numbers(picture.regions)
+    free = outside(numbers, [bar.box for bar in rectangles])
     for axis in (Y, X):
-        free = [n for n in numbers if not any(contains(bar.box, n.box) for bar in rectangles)]
         axes = find_axes(picture, free, axis)
         for group in find_bar_groups(picture, rectangles, axis, axes):
             is_large = extent(group.box, axis) > 2 * picture.em
@@ -93,7 +87,7 @@ class _BarReader:
         }
         if self.axis == Y and len(sides) > 1 and len({bar.color for bar in group.bars}) > 1:
             self.value_axis = None  # which series has which axis is unknown
-        self.numbers = [n for n in numbers if not (beside and contains(beside[0].box, n.box))]
+        self.numbers = outside(numbers, [scale.box for scale in beside[:1]])
         self.color_names = color_names(bar.color for bar in group.bars)
         self.nearby = {bar: self._numbers_near(bar) for bar in group.bars}
         self.is_diverging = any(
@@ -109,27 +103,14 @@ class _BarReader:
         values = {bar: self._value_cell(bar, scale, printed.get(bar)) for bar in self.group.bars}
         used = [number.box for number in printed.values()]
         used += [self.value_axis.box] if self.value_axis else []
-        text = [r for r in self.picture.regions if not any(contains(box, r.box) for box in used)]
+        text = outside(self.picture.regions, used)
         labels = self._category_labels(text, [box for box, _ in slots])
-        # A place without a bar is a category only if it has a label. Beyond the outer bars it
-        # needs a value too, since a note may stand there.
-        kept = [
-            index
-            for index, (box, bars) in enumerate(slots)
-            if bars
-            or (
-                labels[index]
-                and (gap(box, self.group.box, self.across) < 0 or self._empty_slot(box, scale))
-            )
-        ]
+        kept = [i for i, slot in enumerate(slots) if self._is_category(slot, labels[i], scale)]
         slots, labels = [slots[i] for i in kept], [labels[i] for i in kept]
 
         colors = list(dict.fromkeys(bar.color for _, bars in slots for bar in bars))
-        legend = [
-            entry
-            for entry in find_legend(self.picture)
-            if not any(contains(grow(bar.box, 1), entry.swatch) for bar in values)
-        ]
+        inside = [grow(bar.box, 1) for bar in values]
+        legend = outside(find_legend(self.picture), inside)
         entries, has_more = match_legend(legend, colors, self.group.box, self.picture.em)
         names = {color: entry.label for color, entry in entries.items()}
         if all(len(bars) <= 1 for _, bars in slots):
@@ -155,6 +136,16 @@ class _BarReader:
         return Chart(
             "bar", self.group.box, categories, series + extra, complete, self.value_axis, self.axis
         )
+
+    def _is_category(self, slot: Slot, label: TextRegion | None, scale: Scale) -> bool:
+        """Whether a slot has a bar, or at least a label.
+
+        Beyond the outer bars it needs a value too, since a note may stand there.
+        """
+        box, bars = slot
+        if bars or not label:
+            return bool(bars)
+        return gap(box, self.group.box, self.across) < 0 or bool(self._empty_slot(box, scale))
 
     def _numbers_near(self, bar: Shape) -> list[PrintedNumber]:
         """The numbers that are printed on a bar or at its end, nearest first."""
@@ -188,14 +179,11 @@ class _BarReader:
         taken: set[Box] = set()
         for is_on_bar in (True, False):
             for bar, numbers in self.nearby.items():
+                length = self._measure(bar, scale)
                 for number in numbers:
-                    if bar in matched or number.box in taken:
-                        continue
-                    if contains(bar.box, number.box) == is_on_bar and (
-                        read := number.repaired(
-                            self._measure(bar, scale), abs(scale.slope) * pixels
-                        )
-                    ):
+                    is_free = bar not in matched and number.box not in taken
+                    is_placed = is_free and contains(bar.box, number.box) == is_on_bar
+                    if is_placed and (read := number.repaired(length, abs(scale.slope) * pixels)):
                         matched[bar] = read
                         taken.add(number.box)
         return matched
@@ -219,9 +207,8 @@ class _BarReader:
             for (long, _, high), (short, _, low) in zip(points[:3], points[::-1], strict=False):
                 if long - short > self.picture.em and high.value > low.value:
                     slope = sign * (high.value - low.value) / (long - short)
-                    scales.append(
-                        Scale(slope, high.value - slope * (baseline + sign * long), (high,))
-                    )
+                    intercept = high.value - slope * (baseline + sign * long)
+                    scales.append(Scale(slope, intercept, (high,)))
 
         def agreeing(scale: Scale) -> list[PrintedNumber]:
             # A repaired number is no evidence, since a scale ten times too small repairs them all.
@@ -244,14 +231,14 @@ class _BarReader:
             return number.cell(color)
         return scale.estimate(self._measure(bar, scale), self.picture.slack, bar.box, color)
 
-    def _with_empty_slots(self, categories: list[list[Shape]]) -> list[tuple[Box, list[Shape]]]:
+    def _with_empty_slots(self, categories: list[list[Shape]]) -> list[Slot]:
         """List each category's place and bars, adding the places of bars too short to be seen."""
         boxes = [union(bar.box for bar in bars) for bars in categories]
         centers = [center(box, self.across) for box in boxes]
         pitch = float(np.quantile(np.diff(centers), 0.3, method="lower"))
         half = extent(boxes[0], self.across) / 2
 
-        def empty(at: float) -> tuple[Box, list[Shape]]:
+        def empty(at: float) -> Slot:
             low, high, base = at - half, at + half, self.group.baseline
             return ((low, base, high, base) if self.axis == Y else (base, low, base, high)), []
 
@@ -267,7 +254,7 @@ class _BarReader:
                 slots.append(slot)
         return sorted(slots, key=lambda slot: center(slot[0], self.across))
 
-    def _is_labelled(self, slot: tuple[Box, list[Shape]]) -> bool:
+    def _is_labelled(self, slot: Slot) -> bool:
         """Whether a place beyond the outer bars has a label like a category's."""
         box, em, plot = slot[0], self.picture.em, self.group.box
         return any(
@@ -287,9 +274,8 @@ class _BarReader:
             if is_near and number.agrees(scale(self.group.baseline), tolerance):
                 return number.cell()
         # A bar that was missed, such as a hatched one, leaves ink in its place.
-        side = list(box)
-        side[self.axis], side[self.axis + 2] = self.group.box[self.axis :: 2]
-        ink = self.picture.ink[window((side[0], side[1], side[2], side[3]))] > 0
+        column = with_span(box, self.axis, *self.group.box[self.axis :: 2])
+        ink = self.picture.ink[window(column)] > 0
         if self.value_axis and ink.size and ink.mean() < 0.06:
             return scale.estimate(scale(self.group.baseline), 2 * self.picture.slack, box, "")
         return None
@@ -297,29 +283,25 @@ class _BarReader:
     def _category_labels(self, text: list[TextRegion], boxes: list[Box]) -> list[TextRegion | None]:
         em, plot = self.picture.em, self.group.box
         positions = [center(box, self.across) for box in boxes]
-        options = []
         if self.axis == X:
-            for edge in plot[0], self.group.baseline:
-                options.append(labels_beside(text, positions, edge, em))
+            edges = plot[0], self.group.baseline
+            options = [labels_beside(text, positions, edge, em) for edge in edges]
         else:
             left, _, right, _ = union(boxes)
-            for edge in plot[3], self.group.baseline:
-                row = text_row_below(text, (left - em, plot[1], right + em, edge), em)
-                options.append(labels_below(row, positions, em))
+            areas = [(left - em, plot[1], right + em, y) for y in (plot[3], self.group.baseline)]
+            options = [labels_below(text_row_below(text, a, em), positions, em) for a in areas]
         return max(options, key=lambda labels: sum(map(bool, labels)))
 
     def _series_heading(self, text: list[TextRegion], color: Color) -> TextRegion | None:
         """Find a series' name where there is no legend: above its first bar, or beside its last."""
         bars = [bar for bar in self.group.bars if bar.color == color]
-        if self.axis == X:
-            stack, bar = self.group.stacks[0], bars[0]
-        else:
-            stack, bar = self.group.stacks[-1], bars[-1]
+        end = 0 if self.axis == X else -1
+        stack, bar = self.group.stacks[end], bars[end]
         if bar not in stack or len(stack) < 2:
             return None
         em, plot = self.picture.em, self.group.box
         beyond = [r for r in text if (r.box[3] < plot[1] + 0.3 * em, r.box[0] > plot[2])[self.axis]]
-        blocks = [join_lines(lines) for lines in group_lines(beyond, em)]
+        blocks = join_wrapped(beyond, em)
         blocks = [block for block in blocks if gap(block.box, bar.box, self.across) < 2 * em]
         blocks.sort(key=lambda block: gap(block.box, bar.box, self.across))
         for block in blocks:
@@ -329,9 +311,7 @@ class _BarReader:
                 return block
         return None
 
-    def _unplotted_series(
-        self, text: list[TextRegion], slots: list[tuple[Box, list[Shape]]]
-    ) -> list[ChartSeries]:
+    def _unplotted_series(self, text: list[TextRegion], slots: list[Slot]) -> list[ChartSeries]:
         """Read a column of numbers under a heading, to the right of horizontal bars."""
         em, plot = self.picture.em, self.group.box
         numbers = [n for n in find_numbers(text) if 0 < n.box[0] - plot[2] < 6 * em]
@@ -340,7 +320,7 @@ class _BarReader:
             return []
         column = union(row[0].box for row in rows)
         above = [r for r in text if r.box[3] < column[1] + 0.3 * em and r.box[0] > plot[2] - em]
-        for heading in map(join_lines, group_lines(above, em)):
+        for heading in join_wrapped(above, em):
             if gap(heading.box, column, X) < 0 and gap(heading.box, column, Y) < 2 * em:
                 return [ChartSeries(heading, [row[0].cell() for row in rows])]
         return []

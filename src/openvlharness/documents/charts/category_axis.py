@@ -8,19 +8,20 @@ from itertools import pairwise
 
 import numpy as np
 
+from openvlharness.documents.boxes import X, center, extent, gap
 from openvlharness.documents.charts.labels import (
-    group_lines,
     is_rotated,
-    join_lines,
+    join_wrapped,
+    slanted_anchors,
     split_words,
     text_row_below,
 )
 from openvlharness.documents.charts.line_shapes import TracedLine
-from openvlharness.documents.charts.picture import X, Y, center, extent, gap, union
+from openvlharness.documents.charts.picture import split_where
 from openvlharness.documents.charts.scales import find_numbers
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import TableCell
-from openvlharness.media.geometry import Box
+from openvlharness.media.geometry import Box, union
 
 WHOLE_NUMBER = re.compile(r"(?P<short>['’‘`])?(?P<digits>\d{1,4})\**")
 YEAR_LABEL = re.compile(r"(1[6-9]|20|['’‘`])\d\d\b")
@@ -64,14 +65,11 @@ def _split_row(row: Sequence[TextRegion], width: float, em: float) -> list[TextR
     for region in row:
         words = split_words(region)
         is_run = all(WHOLE_NUMBER.fullmatch(word.text) for word in words)
-        is_run |= (
-            len(words) > 3
-            and extent(region.box, X) > 0.3 * width
-            and len(region.text) < 5 * len(words)
-        )
+        is_long = len(words) > 3 and extent(region.box, X) > 0.3 * width
+        is_run |= is_long and len(region.text) < 5 * len(words)
         labels += words if is_run and not is_rotated(region, em) else [region]
     if not any(is_rotated(label, em) for label in labels):
-        labels = [join_lines(lines) for lines in group_lines(labels, em)]
+        labels = join_wrapped(labels, em)
     return sorted(labels, key=lambda label: label.box[2])
 
 
@@ -79,10 +77,8 @@ def _extend_row(labels: list[TextRegion], level: list[TextRegion], em: float) ->
     """Add the labels that continue a row beyond the stroke, since other lines may be longer."""
     pitch = float(np.median(np.diff([center(label.box, X) for label in labels])))
     for label in sorted(level, key=lambda label: gap(label.box, labels[0].box, X)):
-        ends = labels[0].box, labels[-1].box
-        if min(abs(center(label.box, X) - center(end, X)) for end in ends) < 1.3 * pitch and (
-            extent(label.box, X) < pitch + em
-        ):
+        offset = min(abs(center(label.box, X) - center(labels[end].box, X)) for end in (0, -1))
+        if offset < 1.3 * pitch and extent(label.box, X) < pitch + em:
             labels = sorted([*labels, label], key=lambda label: label.box[2])
     return labels
 
@@ -103,16 +99,15 @@ class CategoryAxis:
 
     def _merge(self, positions: Sequence[float]) -> list[float]:
         xs = np.sort(positions)
-        groups = np.split(xs, np.flatnonzero(np.diff(xs) > 0.3 * self.em) + 1)
+        groups = split_where(xs, np.diff(xs) > 0.3 * self.em)
         return [float(np.median(group)) for group in groups if len(group)]
 
     def _find_ticks(self) -> list[float]:
-        """Find each label's position. A slanted label ends at it, starts at it, or is centred."""
-        boxes = np.array([label.box for label in self.labels])
-        ticks = (boxes[:, 0] + boxes[:, 2]) / 2
+        """Find each label's position."""
+        ticks = np.array([center(label.box, X) for label in self.labels])
         known = np.array([self.start, *self.markers, self.end])
         if np.mean([is_rotated(label, self.em) for label in self.labels]) > 0.5:
-            options = boxes[:, 2] - 0.4 * self.em, boxes[:, 0] + 0.4 * self.em, ticks
+            options = slanted_anchors(self.labels, self.em)
             ticks = min(options, key=lambda xs: np.std(np.diff(xs)) + abs(xs[0] - self.start))
         # Labels are only roughly centred, so move them onto the data points that they are near.
         nearest = known[np.abs(ticks[:, None] - known).argmin(axis=1)]
@@ -210,7 +205,3 @@ class CategoryAxis:
         if abs(self.ticks[index] - x) < reach:
             return TableCell(label.text, label.box)
         return TableCell("", box)
-
-    @property
-    def top(self) -> float:
-        return min(label.box[Y] for label in self.labels)

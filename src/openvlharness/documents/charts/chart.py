@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from openvlharness.documents.boxes import Y, contains, outside
 from openvlharness.documents.charts.labels import find_axis_title, find_title
-from openvlharness.documents.charts.picture import ChartPicture, Y, contains, union
+from openvlharness.documents.charts.picture import ChartPicture
 from openvlharness.documents.charts.scales import Scale
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentTable, TableCell
-from openvlharness.media.geometry import Box
+from openvlharness.media.geometry import Box, union
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Chart:
             box = union([box, self.value_axis.box])
         if self.kind != "pie":
             heading = find_axis_title(free, labels, 1 - self.direction, picture.em)
-        free = [r for r in free if not any(contains(name, r.box) for name in names)]
+        free = outside(free, names)
         # Lines seldom reach the top of their plot.
         title = find_title(free, box, picture.em, reach=9 if self.kind == "line" else 5)
 
@@ -64,11 +65,8 @@ class Chart:
                 category = replace(category, color=_shared_color(cells))
             rows.append((category, *(cell or TableCell("", category.box) for cell in cells)))
         texts = [category.text for category in self.categories]
-        is_named = (
-            all(texts)
-            and len(set(texts)) == len(texts)
-            and (len(self.series) == 1 or len(names) == len(self.series))
-        )
+        is_named = all(texts) and len(set(texts)) == len(texts)
+        is_named &= len(self.series) in (1, len(names))
         return DocumentTable(
             tuple(header),
             tuple(rows),

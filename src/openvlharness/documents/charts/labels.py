@@ -9,27 +9,20 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
+from openvlharness.documents.boxes import X, Y, center, contains, extent, gap, grow, outside, window
 from openvlharness.documents.charts.picture import (
     ChartPicture,
     Color,
-    X,
-    Y,
-    center,
     color_distance,
     components,
-    contains,
-    extent,
-    gap,
-    grow,
     median_color,
     pair_cheapest,
-    union,
-    window,
 )
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import TableCell
-from openvlharness.media.geometry import Box
+from openvlharness.media.geometry import Box, as_boxes, union
 
 BULLETS = " ·•●■▪◆□○-–—_|"
 LEGEND_COLOR_TOLERANCE = 45
@@ -68,6 +61,17 @@ def group_lines(regions: Iterable[TextRegion], em: float) -> list[list[TextRegio
     return blocks
 
 
+def join_wrapped(regions: Iterable[TextRegion], em: float) -> list[TextRegion]:
+    """Join the lines of each wrapped label."""
+    return [join_lines(lines) for lines in group_lines(regions, em)]
+
+
+def slanted_anchors(labels: Sequence[TextRegion], em: float) -> list[NDArray[np.float64]]:
+    """Where the ticks of slanted labels may be: at their ends, their starts or their centres."""
+    lefts, _, rights, _ = as_boxes([label.box for label in labels]).T
+    return [rights - 0.4 * em, lefts + 0.4 * em, (lefts + rights) / 2]
+
+
 def _continues(line: TextRegion, below: TextRegion, em: float) -> bool:
     a, b = line.box, below.box
     offset = min(abs(a[0] - b[0]), abs(a[2] - b[2]), abs(center(a, X) - center(b, X)))
@@ -98,14 +102,8 @@ def labels_below(
     pitch = float(np.diff(centers).min()) if len(centers) > 1 else 10 * em
     groups: list[list[TextRegion]] = [[] for _ in positions]
     if sum(is_rotated(region, em) for region in row) > len(row) / 2:
-        # Slanted labels end at their tick, start at it, or are centred on it.
-        anchors = [
-            np.array([r.box[side] + shift for r in row])
-            for side, shift in ((2, -0.4 * em), (0, 0.4 * em))
-        ]
-        anchors.append(np.array([center(region.box, X) for region in row]))
         offsets = min(
-            (np.abs(anchor[:, None] - centers) for anchor in anchors),
+            (np.abs(anchor[:, None] - centers) for anchor in slanted_anchors(row, em)),
             key=lambda offsets: offsets.min(axis=1).sum(),
         )
         for region, offset in zip(row, offsets, strict=True):
@@ -167,7 +165,8 @@ class LegendEntry:
     """A sample of a colour, and the name that is printed after it."""
 
     color: Color
-    swatch: Box
+    box: Box
+    """The box of the sample."""
     label: TextRegion
 
 
@@ -178,15 +177,13 @@ def find_legend(picture: ChartPicture) -> list[LegendEntry]:
         for box, fill in components(picture.ink)
         if 0.25 * picture.em <= extent(box, X) < 5 * picture.em and extent(box, Y) < 2 * picture.em
     ]
-    boxes = np.array([box for box, _ in marks]).reshape(-1, 4)
+    _, tops, ends, bottoms = as_boxes([box for box, _ in marks]).T
     entries = []
     for region in picture.regions:
         left, _, right, _ = region.box
         height = extent(region.box, Y)
-        is_level = np.abs((boxes[:, 1] + boxes[:, 3]) / 2 - center(region.box, Y)) < 0.3 * height
-        near = np.flatnonzero(
-            is_level & (boxes[:, 2] > left - 1.5 * height) & (boxes[:, 2] < right)
-        )
+        is_level = np.abs((tops + bottoms) / 2 - center(region.box, Y)) < 0.3 * height
+        near = np.flatnonzero(is_level & (ends > left - 1.5 * height) & (ends < right))
         swatches = sorted(marks[i][0] for i in near if _is_swatch(picture, *marks[i], region))
         # Of the dashes of a dashed line, only the last one has text after it.
         for swatch, following in pairwise([*swatches, (right, 0, right, 0)]):
@@ -211,13 +208,10 @@ def _is_swatch(picture: ChartPicture, box: Box, fill: float, region: TextRegion)
     if not any(contains(other.box, box) for other in picture.regions):
         return True
     # OCR may include a sample of a line in its label's box. Unlike a word, its ends are thin.
-    ends = picture.ink[window(box)][:, [1, -2]] if width > 3 else np.ones((1, 2))
-    is_thin = np.count_nonzero(ends, axis=0).max() < 0.35 * extent(region.box, Y)
-    return (
-        width > extent(region.box, Y)
-        and is_thin
-        and bool(picture.ink[window(box)].all(axis=1).any())
-    )
+    ink, line_height = picture.ink[window(box)], extent(region.box, Y)
+    ends = ink[:, [1, -2]] if width > 3 else np.ones((1, 2))
+    is_thin = np.count_nonzero(ends, axis=0).max() < 0.35 * line_height
+    return width > line_height and is_thin and bool(ink.all(axis=1).any())
 
 
 def match_legend(
@@ -226,7 +220,7 @@ def match_legend(
     """Find the legend entry of each colour, and whether that legend has further entries."""
 
     def distance(entry: LegendEntry) -> float:
-        return max(0, *(gap(entry.swatch, plot, axis) for axis in (X, Y))) / em
+        return max(0, *(gap(entry.box, plot, axis) for axis in (X, Y))) / em
 
     near = [entry for entry in legend if distance(entry) < 16]
     matched = pair_cheapest(
@@ -246,7 +240,7 @@ def match_legend(
 
 
 def _is_neighbour(a: LegendEntry, b: LegendEntry, em: float) -> bool:
-    first, second = (union([entry.swatch, entry.label.box]) for entry in (a, b))
+    first, second = (union([entry.box, entry.label.box]) for entry in (a, b))
     in_row = gap(first, second, Y) < 0 and gap(first, second, X) < 4 * em
     return in_row or (abs(first[0] - second[0]) < 0.5 * em and gap(first, second, Y) < 1.5 * em)
 
@@ -259,10 +253,8 @@ def find_title(
     lines: list[TextRegion] = []
     top = chart[1]
     for region in sorted(above, key=lambda region: -region.box[3]):
-        if (
-            top - region.box[3] > (1.5 if lines else reach) * em
-            or chart[1] - region.box[3] > 16 * em
-        ):
+        bottom = region.box[3]
+        if top - bottom > (1.5 if lines else reach) * em or chart[1] - bottom > 16 * em:
             break
         if sum(map(str.isalpha, region.text)) > 2 and not is_rotated(region, 2 * em):
             lines.insert(0, region)
@@ -270,10 +262,8 @@ def find_title(
     if not lines:
         return None
     tallest = max(extent(line.box, Y) for line in lines)
-    if (
-        tallest < 1.15 * em and len(lines) > MAX_TITLE_LINES
-    ):  # body text, which may end in a caption
-        return lines[-1]
+    if tallest < 1.15 * em and len(lines) > MAX_TITLE_LINES:
+        return lines[-1]  # body text, which may end in a caption
     first = next(i for i, line in enumerate(lines) if extent(line.box, Y) > 0.8 * tallest)
     return join_lines(lines[first:])
 
@@ -282,31 +272,22 @@ def find_axis_title(
     regions: Iterable[TextRegion], labels: Box, axis: int, em: float
 ) -> TextRegion | None:
     """Find the text that is centred on an axis, beyond its labels. OCR may have split it."""
-    across = 1 - axis
+    across, length = 1 - axis, extent(labels, axis)
+    if axis == Y:
+        beyond = [r for r in regions if is_rotated(r, em) and r.box[0] < labels[0]]
+    else:
+        beyond = [r for r in regions if r.box[3] > labels[3]]
+    parts = outside(beyond, [grow(labels, 1)])
     parts = [
-        region
-        for region in regions
-        if (
-            is_rotated(region, em) and region.box[0] < labels[0]
-            if axis == Y
-            else region.box[3] > labels[3]
-        )
-        and not contains(grow(labels, 1), region.box)
-        and gap(region.box, labels, across) < 2 * em
-        and gap(region.box, labels, axis) < 0
+        r for r in parts if gap(r.box, labels, across) < 2 * em and gap(r.box, labels, axis) < 0
     ]
     parts.sort(
-        key=lambda region: (
-            gap(region.box, labels, across) // em,
-            -region.box[1] if axis == Y else region.box[0],
-        )
+        key=lambda r: (gap(r.box, labels, across) // em, -r.box[1] if axis == Y else r.box[0])
     )
     for part in parts:
         level = [p for p in parts if gap(p.box, part.box, across) < -0.3 * em]
         title = join_lines([p for p in level if gap(p.box, part.box, axis) < em] or [part])
-        is_centred = abs(center(title.box, axis) - center(labels, axis)) < 0.2 * extent(
-            labels, axis
-        )
+        is_centred = abs(center(title.box, axis) - center(labels, axis)) < 0.2 * length
         if is_centred and not re.match(r"(sources?|notes?):", title.text, re.IGNORECASE):
             return title
     return None

@@ -10,15 +10,16 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from openvlharness.documents.boxes import grow, window
 from openvlharness.documents.charts.picture import (
     ChartPicture,
     Color,
     Mask,
     components,
-    grow,
+    dilated,
     median_color,
     opened,
-    window,
+    split_where,
 )
 from openvlharness.media.geometry import Box
 
@@ -104,7 +105,7 @@ def find_strokes(picture: ChartPicture) -> Mask:
         dash, run = (np.ones((1, size | 1)[::order], np.uint8) for size in (em // 2, 7 * em))
         joined = cv2.morphologyEx(gray, cv2.MORPH_CLOSE, dash)
         strokes &= ~(gray & cv2.morphologyEx(joined, cv2.MORPH_OPEN, run))
-    strokes &= ~cv2.dilate(opened(strokes, round(1.2 * em)), np.ones((5, 5), np.uint8))
+    strokes &= ~dilated(opened(strokes, round(1.2 * em)), 5)
     for region in picture.regions:
         # What crosses the edge of a text box is a line that passes through it.
         patch = strokes[window(grow(region.box, 2))]
@@ -118,7 +119,7 @@ def find_strokes(picture: ChartPicture) -> Mask:
 def find_stroke_boxes(strokes: Mask, em: float) -> list[Box]:
     """Find the boxes of the strokes that are wide enough to be lines, dashed or not."""
     margin = round(em / 3)
-    joined = np.asarray(cv2.dilate(strokes, np.ones((2 * margin + 1,) * 2, np.uint8)))
+    joined = dilated(strokes, 2 * margin + 1)
     return [grow(box, -margin) for box, _ in components(joined) if box[2] - box[0] > 6 * em]
 
 
@@ -152,8 +153,8 @@ def trace_lines(picture: ChartPicture, strokes: Mask, plot: Box) -> tuple[list[T
         mask = owner == index
         if mask.any(axis=0).sum() < max(2.5 * picture.em, 0.1 * mask.shape[1]):
             continue
-        holes = all_holes & (cv2.dilate(mask.astype(np.uint8), np.ones((reach, reach))) > 0)
-        mask |= holes | (is_stroke & (cv2.dilate(holes.astype(np.uint8), np.ones((5, 5))) > 0))
+        holes = all_holes & (dilated(mask, reach) > 0)
+        mask |= holes | (is_stroke & (dilated(holes, 5) > 0))
         xs, lows, highs = _trace(mask, is_core, picture.em)
         if len(xs) < 2.5 * picture.em or np.ptp(xs) < max(4 * picture.em, 0.12 * mask.shape[1]):
             continue
@@ -172,14 +173,10 @@ def trace_lines(picture: ChartPicture, strokes: Mask, plot: Box) -> tuple[list[T
             continue
         unexplained &= ~((covered > 0) & (mask | (owner < 0)))
         is_dashed = (np.diff(xs) > 1).sum() > 10 and len(xs) < 0.85 * np.ptp(xs)
-        weight = cv2.dilate(mask.astype(np.uint8), np.ones((3, 3), np.uint8)) * np.abs(ink).max(
-            axis=2
-        )
+        weight = dilated(mask, 3) * np.abs(ink).max(axis=2)
         weight[holes] = np.abs(color).max()
-        crossed = cv2.dilate(((owner >= 0) & ~mask).astype(np.uint8), np.ones((3, 3), np.uint8))
-        markers = _find_markers(
-            weight * (mask | (crossed == 0)), xs, ys, thickness, 1.6 if is_dashed else 1
-        )
+        weight *= mask | (dilated((owner >= 0) & ~mask, 3) == 0)  # not where other lines cross
+        markers = _find_markers(weight, xs, ys, thickness, 1.6 if is_dashed else 1)
         red, green, blue = (background + color).clip(0, 255).astype(int).tolist()
         markers = [left + x + 0.5 for x in markers]
         lines.append(TracedLine((red, green, blue), left + xs + 0.5, top + ys, markers, thickness))
@@ -240,12 +237,12 @@ def _trace(
     blank = np.cumsum(~others[ys, columns])[xs]
     is_jump = np.abs(np.diff(ys[xs])) > 3 * em + 2 * np.diff(xs)
     is_jump &= np.diff(xs) > 3
-    pieces = np.split(xs, np.flatnonzero((np.diff(blank) > 0.3 * em) | is_jump) + 1)
+    pieces = split_where(xs, (np.diff(blank) > 0.3 * em) | is_jump)
     if max(map(len, pieces)) > 3 * em:  # not a dashed line, so a short piece is something else
         pieces = [piece for piece in pieces if len(piece) > 0.2 * em]
     xs = np.concatenate(pieces)
     blank = np.cumsum(~others[ys, columns])[xs]
-    xs = max(np.split(xs, np.flatnonzero(np.diff(blank) > 7 * em) + 1), key=len)
+    xs = max(split_where(xs, np.diff(blank) > 7 * em), key=len)
     rows = np.arange(len(mask))[:, None]
     outside = ~mask[:, xs]
     lows = np.where(outside & (rows < ys[xs]), rows, -1).max(axis=0) + 1
@@ -262,7 +259,7 @@ def _find_markers(
     profile[xs] = cv2.dilate(blurred, np.ones((3, 1), np.uint8))[ys.astype(int), xs]
     excess = (profile - caution * MIN_MARKER_WEIGHT * np.quantile(profile[xs], 0.4)).clip(0)
     heavy = np.flatnonzero(excess)
-    peaks = np.split(heavy, np.flatnonzero(np.diff(heavy) > 2) + 1) if len(heavy) else []
+    peaks = split_where(heavy, np.diff(heavy) > 2) if len(heavy) else []
     typical = np.median([excess[peak].max() for peak in peaks] or [0])
     peaks = [peak for peak in peaks if excess[peak].max() > 0.3 * typical]
     return [float(np.average(peak, weights=excess[peak])) for peak in peaks]

@@ -8,13 +8,13 @@ from itertools import combinations
 
 import numpy as np
 
+from openvlharness.documents.boxes import X, Y, center, contains, extent, gap, grow, outside, window
 from openvlharness.documents.charts.category_axis import CategoryAxis, find_tick_labels
 from openvlharness.documents.charts.chart import Chart, ChartSeries
 from openvlharness.documents.charts.labels import (
     find_legend,
-    group_lines,
     is_rotated,
-    join_lines,
+    join_wrapped,
     match_legend,
 )
 from openvlharness.documents.charts.line_shapes import (
@@ -23,21 +23,7 @@ from openvlharness.documents.charts.line_shapes import (
     find_strokes,
     trace_lines,
 )
-from openvlharness.documents.charts.picture import (
-    ChartPicture,
-    Mask,
-    X,
-    Y,
-    center,
-    color_names,
-    contains,
-    extent,
-    gap,
-    grow,
-    pair_cheapest,
-    union,
-    window,
-)
+from openvlharness.documents.charts.picture import ChartPicture, Mask, color_names, pair_cheapest
 from openvlharness.documents.charts.scales import (
     PrintedNumber,
     Scale,
@@ -47,7 +33,8 @@ from openvlharness.documents.charts.scales import (
     fit_scale,
 )
 from openvlharness.media.detections import TextRegion
-from openvlharness.media.geometry import Box
+from openvlharness.media.document import TableCell
+from openvlharness.media.geometry import Box, union
 
 MIN_PRINTED_VALUES = 3  # without an axis, this many must fit one scale
 MAX_SOLID_SHARE = 0.15  # more of a plot is filled in an area chart, whose series may be stacked
@@ -69,9 +56,7 @@ class _Point:
 def find_line_charts(picture: ChartPicture, taken: Sequence[Box]) -> Iterator[Chart]:
     """Find the line charts in a picture, outside the plots of other charts."""
     em = picture.em
-    numbers = [
-        n for n in find_numbers(picture.regions) if not any(contains(b, n.box) for b in taken)
-    ]
+    numbers = outside(find_numbers(picture.regions), taken)
     if len(numbers) < 3:
         return
     strokes = find_strokes(picture)
@@ -80,14 +65,13 @@ def find_line_charts(picture: ChartPicture, taken: Sequence[Box]) -> Iterator[Ch
     plots: dict[tuple[TextRegion, ...], Box] = {}
     boxes = find_stroke_boxes(strokes, em)
     axes = find_axes(picture, numbers, Y) if boxes else []
+    ticks = [tick.box for axis in axes for tick in axis.labels]
+    text = [r for r in picture.regions if not any(contains(r.box, tick) for tick in ticks)]
     for box in boxes:
         level = [axis for axis in axes if _is_level(axis, box, em)]
         bottom = max([box[3], *(center(a.labels[0].box, Y) + 0.4 * em for a in level[:1])])
-        ticks = [tick.box for axis in axes for tick in axis.labels]
-        text = [r for r in picture.regions if not any(contains(r.box, tick) for tick in ticks)]
-        if labels := tuple(
-            find_tick_labels(text, (*box[:3], bottom), boxes, em, has_axis=bool(level))
-        ):
+        stroke = (*box[:3], bottom)
+        if labels := tuple(find_tick_labels(text, stroke, boxes, em, has_axis=bool(level))):
             shared = next((row for row in plots if set(row) & set(labels)), labels)
             box = union([box, plots.pop(shared, box)])
             plots[max(shared, labels, key=len)] = box
@@ -115,11 +99,7 @@ def _read_chart(
     plot = min(box[0], row[0]) - 2, box[1] - 2, max(box[2], row[2]) + 2, min(box[3] + 2, row[1])
     beside = [axis for axis in axes if _is_level(axis, plot, em)]
     left = [axis for axis in beside if center(axis.box, X) < box[0] + 2 * em]
-    right = [
-        axis
-        for axis in beside
-        if center(axis.box, X) - box[2] > 0 and axis.box[0] < plot[2] + 2.5 * em
-    ]
+    right = [a for a in beside if center(a.box, X) > box[2] and a.box[0] < plot[2] + 2.5 * em]
     value_axis = min(left or right, key=lambda axis: gap(axis.box, plot, X), default=None)
     if value_axis:
         plot = plot[0], min(plot[1], value_axis.box[1]), plot[2], row[1] + 0.1 * em
@@ -130,7 +110,7 @@ def _read_chart(
     strokes = strokes.copy()
     for entry in legend:
         if any(map(str.isalpha, entry.label.text)):
-            strokes[window(grow(entry.swatch, 1))] = 0
+            strokes[window(grow(entry.box, 1))] = 0
     lines, complete = trace_lines(picture, strokes, plot)
     lines = [line for line in lines if not _is_rule(line, lines, em)]
     if not lines or (left and right and len(lines) > 1):  # which line has which axis is unknown
@@ -149,7 +129,7 @@ def _read_chart(
     ]
     ticks = [label.box for label in labels]
     ticks += [label.box for label in value_axis.labels] if value_axis else []
-    numbers = [n for n in numbers if not any(contains(tick, n.box) for tick in ticks)]
+    numbers = outside(numbers, ticks)
     nearby = [(point, n) for point in points for n in numbers if _distance(point, n.box) < 1.8 * em]
     scale = value_axis or _fit_printed_values(nearby, picture.slack)
     if scale is None:
@@ -159,33 +139,27 @@ def _read_chart(
     entries, has_more = match_legend(legend, [line.color for line in lines], plot, em)
     names = {line: entries[line.color].label for line in lines if line.color in entries}
     if len(names) < len(lines):
-        text = [r for r in picture.regions if r not in labels and r.box[1] < axis.top]
+        text = [r for r in picture.regions if r not in labels and r.box[1] < row[1]]
         direct, has_other = _find_direct_labels(picture, text, lines, plot)
         if len(direct) >= len(names):
             names, has_more = direct, has_other
-    series = []
+    series, colors = [], color_names(line.color for line in lines)
+
+    def value_cell(point: _Point) -> TableCell:
+        if point in printed:
+            return printed[point].cell(colors[point.line.color])
+        around, error = grow((point.x, point.y) * 2, em / 3), picture.slack + point.error
+        return scale.estimate(scale(point.y), error, around, colors[point.line.color])
+
     for line in sorted(lines, key=lambda line: _reading_order(line, names.get(line))):
-        color = color_names(other.color for other in lines)[line.color]
-        cells = {
-            point.row: printed[point].cell(color)
-            if point in printed
-            else scale.estimate(
-                scale(point.y),
-                picture.slack + point.error,
-                grow((point.x, point.y, point.x, point.y), em / 3),
-                color,
-            )
-            for point in points
-            if point.line is line
-        }
+        cells = {point.row: value_cell(point) for point in points if point.line is line}
         series.append(ChartSeries(names.get(line), [cells.get(i) for i in range(len(positions))]))
     categories = axis.categories(positions)
     if sum(bool(cell.text) for cell in categories) < 2:
         return None
     complete &= has_all_points and not has_more
-    return Chart(
-        "line", union(line.box for line in lines), categories, series, complete, value_axis
-    )
+    drawn = union(line.box for line in lines)
+    return Chart("line", drawn, categories, series, complete, value_axis)
 
 
 def _is_rule(line: TracedLine, lines: Sequence[TracedLine], em: float) -> bool:
@@ -264,7 +238,7 @@ def _find_direct_labels(
             by_color.setdefault(line if errors[line] < limit else None, []).append(region)
     costs, at_ends = [], set()
     for owner, regions in by_color.items():
-        blocks = [join_lines(block) for block in group_lines(regions, em)]
+        blocks = join_wrapped(regions, em)
         # Black names that crowd at the lines' ends look like one wrapped name.
         is_crowded = len(by_color) == 1 and len(blocks) < len(lines) <= len(regions)
         for label in regions if is_crowded else blocks:
@@ -272,9 +246,7 @@ def _find_direct_labels(
             is_level = gap(label.box, plot, Y) < -0.3 * em
             if is_level and 0 < left + em - max(line.end for line in lines) < 4 * em:
                 at_ends.add(label)
-            is_inside = (
-                plot[0] < center(label.box, X) < plot[2] and len(label.text) < MAX_NAME_LENGTH
-            )
+            is_inside = plot[0] < (left + right) / 2 < plot[2] and len(label.text) < MAX_NAME_LENGTH
             for line in lines:
                 dx = np.maximum(left - line.xs, line.xs - right).clip(0)
                 distances = np.hypot(dx, np.maximum(top - line.ys, line.ys - bottom).clip(0)) / em

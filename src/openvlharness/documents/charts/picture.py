@@ -7,18 +7,18 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from openvlharness.documents.boxes import X, Y, contains, extent, grow, window
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.geometry import Box
 
 Color = tuple[int, int, int]
 Mask = NDArray[np.uint8]
-X, Y = 0, 1
 A = TypeVar("A")
 B = TypeVar("B")
 
@@ -30,39 +30,6 @@ HUES = (
     (14, "red"), (42, "orange"), (62, "yellow"), (165, "green"), (187, "teal"), (250, "blue"),
     (300, "purple"), (345, "pink"), (360, "red"),
 )  # fmt: skip
-
-
-def center(box: Box, axis: int) -> float:
-    return (box[axis] + box[axis + 2]) / 2
-
-
-def extent(box: Box, axis: int) -> float:
-    return box[axis + 2] - box[axis]
-
-
-def gap(a: Box, b: Box, axis: int) -> float:
-    """The distance between two boxes along an axis, which is negative if they overlap on it."""
-    return max(a[axis], b[axis]) - min(a[axis + 2], b[axis + 2])
-
-
-def union(boxes: Iterable[Box]) -> Box:
-    left, top, right, bottom = zip(*boxes, strict=True)
-    return min(left), min(top), max(right), max(bottom)
-
-
-def grow(box: Box, margin: float) -> Box:
-    return box[0] - margin, box[1] - margin, box[2] + margin, box[3] + margin
-
-
-def contains(outer: Box, inner: Box) -> bool:
-    """Whether the centre of `inner` lies in `outer`."""
-    return all(outer[axis] <= center(inner, axis) <= outer[axis + 2] for axis in (X, Y))
-
-
-def window(box: Box) -> tuple[slice, slice]:
-    """The index of a box's pixels in an array."""
-    left, top, right, bottom = (max(0, round(side)) for side in box)
-    return slice(top, bottom), slice(left, right)
 
 
 def text_height(region: TextRegion) -> float:
@@ -130,6 +97,16 @@ def components(mask: Mask) -> list[tuple[Box, float]]:
 def opened(mask: Mask, size: int) -> Mask:
     """A mask without its parts that are thinner than `size`, rounded up to an odd number."""
     return np.asarray(cv2.morphologyEx(mask, cv2.MORPH_OPEN, np.ones((size | 1,) * 2, np.uint8)))
+
+
+def dilated(mask: Mask | NDArray[np.bool_], size: int) -> Mask:
+    """A mask that is thickened by a square of this size."""
+    return np.asarray(cv2.dilate(mask.astype(np.uint8), np.ones((size, size), np.uint8)))
+
+
+def split_where(values: NDArray[Any], is_break: NDArray[np.bool_]) -> list[NDArray[Any]]:
+    """Split an array into runs. `is_break` has an entry for each pair of neighbours."""
+    return np.split(values, np.flatnonzero(is_break) + 1)
 
 
 def closed(mask: Mask, size: int) -> Mask:

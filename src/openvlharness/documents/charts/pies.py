@@ -13,6 +13,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from openvlharness.documents.boxes import X, Y, center, contains, extent, grow
 from openvlharness.documents.charts.chart import Chart, ChartSeries
 from openvlharness.documents.charts.labels import (
     BULLETS,
@@ -24,15 +25,9 @@ from openvlharness.documents.charts.labels import (
 from openvlharness.documents.charts.picture import (
     ChartPicture,
     Color,
-    X,
-    Y,
-    center,
     closed,
     color_distance,
     color_names,
-    contains,
-    extent,
-    grow,
     median_color,
     opened,
     pair_cheapest,
@@ -157,9 +152,8 @@ def _thin_slice_colors(picture: ChartPicture, ring: NDArray[np.int_], radius: fl
     colors: list[Color] = []
     for angle in np.flatnonzero(is_radial):
         color = median_color(middle[angle])
-        is_new = all(
-            color_distance(color, c) > 24 for c in (*picture.palette, *picture.backgrounds, *colors)
-        )
+        known = (*picture.palette, *picture.backgrounds, *colors)
+        is_new = all(color_distance(color, other) > 24 for other in known)
         if is_new and np.abs(middle[angle : angle + width] - color).max() < 12:
             colors.append(color)
     return colors
@@ -173,12 +167,9 @@ def _split_label(label: TextRegion) -> tuple[TextRegion | None, PrintedNumber | 
     found = percent or last
     if found is None or (match := NUMBER.fullmatch(SPLIT_DIGITS.sub("", found[0]))) is None:
         return TextRegion(text, label.box, label.score) if text else None, None
-    name = f"{text[: found.start()]} {text[found.end() :]}".replace("( )", "").strip(
-        BULLETS + ",:;"
-    )
-    return TextRegion(name, label.box, label.score) if name else None, parse_number(
-        match, label.box
-    )
+    rest = f"{text[: found.start()]} {text[found.end() :]}"
+    name, number = rest.replace("( )", "").strip(BULLETS + ",:;"), parse_number(match, label.box)
+    return TextRegion(name, label.box, label.score) if name else None, number
 
 
 def _find_labels(regions: Sequence[TextRegion], disc: _Disc, em: float) -> list[_SliceLabel]:
@@ -232,11 +223,8 @@ def _find_total(slices: Sequence[_Slice], labels: Sequence[_SliceLabel], toleran
 
 
 def _read_pie(picture: ChartPicture, slices: list[_Slice], disc: _Disc) -> Chart | None:
-    legend = [
-        entry
-        for entry in find_legend(picture)
-        if disc.distance(entry.swatch) > 1 and extent(entry.swatch, Y) > 0.25 * picture.em
-    ]
+    legend = [entry for entry in find_legend(picture) if disc.distance(entry.box) > 1]
+    legend = [entry for entry in legend if extent(entry.box, Y) > 0.25 * picture.em]
     entries, has_more = match_legend(legend, [part.color for part in slices], disc.box, picture.em)
     if len(entries) < len(slices) / 2:
         entries, has_more = {}, False

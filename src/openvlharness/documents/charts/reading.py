@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image as PIL
 
+from openvlharness.documents.boxes import X, Y, extent, gap
 from openvlharness.documents.charts.bars import find_bar_charts
 from openvlharness.documents.charts.chart import Chart
 from openvlharness.documents.charts.lines import find_line_charts
-from openvlharness.documents.charts.picture import ChartPicture, X, Y, extent, gap, text_height
+from openvlharness.documents.charts.picture import ChartPicture, text_height
 from openvlharness.documents.charts.pies import find_pie_charts
 from openvlharness.media.detections import TextRegion
-from openvlharness.media.document import DocumentTable, TableCell
-from openvlharness.media.geometry import Box
+from openvlharness.media.document import Boxed, DocumentTable, map_boxes
 
 MIN_SIDE = 1000  # a larger picture is reduced, as far as its text stays this tall:
 MIN_TEXT_HEIGHT = 11
@@ -31,7 +30,7 @@ def read_charts(pixels: PIL.Image, regions: Sequence[TextRegion]) -> list[Docume
         return []
     side, height = max(pixels.size), float(np.median([text_height(r) for r in regions]))
     factor = max(math.ceil(side / MAX_SIDE), min(side // MIN_SIDE, int(height // MIN_TEXT_HEIGHT)))
-    regions = [_scale_region(r, 1 / factor) for r in regions if _is_text(r, height)]
+    regions = [_scaled(r, 1 / factor) for r in regions if _is_text(r, height)]
     if len(regions) < 2 or height < 4 * factor:
         return []
     array = np.asarray(pixels.convert("RGB").reduce(factor))
@@ -39,10 +38,12 @@ def read_charts(pixels: PIL.Image, regions: Sequence[TextRegion]) -> list[Docume
     readings = sorted(find_bar_charts(picture), key=_count_values, reverse=True)
     charts: list[Chart] = []
     for chart in (*find_pie_charts(picture), *readings):
-        if not any(_overlap(chart.plot, other.plot) for other in charts):
+        if not any(
+            all(gap(chart.plot, other.plot, axis) < 0 for axis in (X, Y)) for other in charts
+        ):
             charts.append(chart)
     charts += find_line_charts(picture, [chart.plot for chart in charts])
-    tables = [_scale_table(chart.to_table(picture), factor) for chart in charts]
+    tables = [_scaled(chart.to_table(picture), float(factor)) for chart in charts]
     return sorted(tables, key=lambda table: (table.box[1], table.box[0]))
 
 
@@ -54,27 +55,10 @@ def _is_text(region: TextRegion, usual_height: float) -> bool:
     return len(text) > 1 or text.isdigit() or (text.isalpha() and region.score > 0.9)
 
 
-def _scale_region(region: TextRegion, factor: float) -> TextRegion:
-    words = tuple(_scale_region(word, factor) for word in region.words)
-    return replace(region, box=_scale_box(region.box, factor), words=words)
-
-
 def _count_values(chart: Chart) -> float:
     """Score a reading by its values, of which printed ones are the better evidence."""
     return sum(2 - cell.estimated for series in chart.series for cell in series.cells if cell)
 
 
-def _overlap(a: Box, b: Box) -> bool:
-    return gap(a, b, X) < 0 and gap(a, b, Y) < 0
-
-
-def _scale_box(box: Box, factor: float) -> Box:
-    return box[0] * factor, box[1] * factor, box[2] * factor, box[3] * factor
-
-
-def _scale_table(table: DocumentTable, factor: float) -> DocumentTable:
-    def scale(row: Sequence[TableCell]) -> tuple[TableCell, ...]:
-        return tuple(replace(cell, box=_scale_box(cell.box, float(factor))) for cell in row)
-
-    header, rows = scale(table.header), tuple(map(scale, table.rows))
-    return replace(table, header=header, rows=rows, box=_scale_box(table.box, float(factor)))
+def _scaled(value: Boxed, factor: float) -> Boxed:
+    return map_boxes(value, lambda b: (b[0] * factor, b[1] * factor, b[2] * factor, b[3] * factor))

@@ -11,19 +11,11 @@ from itertools import combinations
 
 import numpy as np
 
-from openvlharness.documents.charts.picture import (
-    ChartPicture,
-    X,
-    Y,
-    center,
-    extent,
-    gap,
-    union,
-    window,
-)
+from openvlharness.documents.boxes import X, Y, center, extent, gap, window
+from openvlharness.documents.charts.picture import ChartPicture
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import TableCell
-from openvlharness.media.geometry import Box, as_boxes
+from openvlharness.media.geometry import Box, as_boxes, union
 
 MULTIPLIERS = {
     "k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9,
@@ -148,17 +140,13 @@ def find_axes(picture: ChartPicture, numbers: Sequence[PrintedNumber], axis: int
     tried = set()
     for index, seed in enumerate(boxes):
         offsets = boxes - seed
-        offset = (
-            np.abs(offsets[:, 1::2].mean(axis=1))
-            if axis == X
-            else np.abs(offsets[:, ::2]).min(axis=1)
-        )
+        if axis == X:
+            offset = np.abs(offsets[:, 1::2].mean(axis=1))
+        else:  # aligned on the left or on the right
+            offset = np.abs(offsets[:, ::2]).min(axis=1)
         aligned = tuple(np.flatnonzero(is_free & (offset < 0.45 * picture.em)).tolist())
-        if (
-            is_free[index]
-            and MIN_TICKS <= len(aligned) <= MAX_AXIS_NUMBERS
-            and aligned not in tried
-        ):
+        is_new = is_free[index] and aligned not in tried
+        if is_new and MIN_TICKS <= len(aligned) <= MAX_AXIS_NUMBERS:
             tried.add(aligned)
             if ticks := _find_ticks([numbers[i] for i in aligned], axis, picture.em):
                 axes.append(fit_scale([center(tick.box, axis) for tick in ticks], ticks))
