@@ -20,7 +20,7 @@ import numpy as np
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 
 YAW_TARGET = 1.5
 

@@ -30,7 +30,7 @@ from openvlharness.benchmarks.visual.detection import ANNOTATIONS_COLUMN, Detect
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
 from openvlharness.media.geometry import NORMALIZED_SCALE
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.models.weights import WeightsManager
 
 Found = dict[str, list[dict]]  # COCO results, by way of tiling

@@ -24,7 +24,7 @@ from openvlharness.agents.code.settings import CodeSection
 from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.context import Context
 from openvlharness.media.decode import image_from_pil
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.sandbox.kernel import Sandbox
 
 MOST_RATIO = 0.1

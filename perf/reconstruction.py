@@ -22,7 +22,7 @@ from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
 from openvlharness.backends.geometry.stereo import StereoReconstructor
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.scene import IntrinsicsList, Matrix, ReconstructedScene, pinhole_matrix
 
 # Middlebury's calibration of the pair, at a quarter of its size.

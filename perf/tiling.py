@@ -32,7 +32,8 @@ from openvlharness.context import Context
 from openvlharness.media.decode import image_from_pil
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import Boxes, as_boxes, iou
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.models.weights import WeightsManager
 
 CROWDED = 7  # labels of one class

@@ -18,7 +18,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from openvlharness.base.text import to_json
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.services.chats.store import HistoryStore
 from openvlharness.services.chats.stored_chat import StoredChat
 from openvlharness.services.chats.stored_table import StoredTable

@@ -23,7 +23,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video_file import open_video
 
 FPS, GROUP = 25, 250

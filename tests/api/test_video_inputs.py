@@ -8,7 +8,7 @@ from PIL import Image as PIL
 from openvlharness.api.reasoner import build_question, parse_message
 from openvlharness.base.errors import InputError, MediaError
 from openvlharness.cli.main import run
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.services.chat_request import ChatCompletionRequest
 from tests.support.providers import request_images
 

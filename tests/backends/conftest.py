@@ -3,7 +3,7 @@ from PIL import Image as PIL
 
 from openvlharness.context import Context
 from openvlharness.media.decode import image_from_pil
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.models.weights import WeightsManager
 
 

@@ -206,3 +206,8 @@ def test_a_year_does_not_get_the_captions_scale():
     rows = "Year | Sales\n2023 | 90\n2024 | 150"
     page = table_page(rows, "table", "Sales in millions of dollars")
     assert outcome("Which year had the highest sales in dollars?", page) == "2024"
+
+
+def test_arithmetic_on_the_questions_own_numbers_is_declined():
+    page = table_page("|\nNorth | 67\nSouth | 40", "bar")
+    assert outcome("What is the difference between 12 and 30?", page) == "None"

@@ -11,7 +11,8 @@ from PIL import Image, ImageOps
 
 from openvlharness.base.errors import MediaError
 from openvlharness.media.decode import decode_image, image_from_pil
-from openvlharness.media.image import ImageLimits, PixelCache
+from openvlharness.media.image import ImageLimits
+from openvlharness.media.pixel_cache import PixelCache
 from tests.support.images import (
     BLACK,
     BLUE,

@@ -12,7 +12,8 @@ from PIL import Image, PngImagePlugin
 
 from openvlharness.base.errors import MediaError
 from openvlharness.media.decode import decode_image, image_from_pil
-from openvlharness.media.image import PixelCache, content_id
+from openvlharness.media.image import content_id
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video import ImageSequence
 from tests.support.hdr import PATCHES, assert_patches, hdr_signal
 from tests.support.images import (

@@ -14,7 +14,8 @@ from openvlharness.backends.remote.wire import image_upload
 from openvlharness.backends.web.search import encode_thumbnail, make_thumbnail
 from openvlharness.media import image as media_image
 from openvlharness.media.decode import decode_image, image_from_pil
-from openvlharness.media.image import PixelCache, content_id
+from openvlharness.media.image import content_id
+from openvlharness.media.pixel_cache import PixelCache
 from tests.support.images import file_bytes
 
 SECRET = b"12 Elm Street"

@@ -5,8 +5,8 @@ from PIL import ImageDraw, ImageFont, ImageOps
 
 from openvlharness.base.errors import MediaError
 from openvlharness.media.decode import read_pages
-from openvlharness.media.image import PixelCache
 from openvlharness.media.pdf_text import read_text_layer, skim_text_layer
+from openvlharness.media.pixel_cache import PixelCache
 from tests.support.pdf_syntax import LOCKED, SCALE, open_pdf, show, write_pdf
 
 SHOWN = show(20, 170, "Shown text")

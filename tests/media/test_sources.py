@@ -7,8 +7,8 @@ from PIL import Image
 
 from openvlharness.base.errors import InputError, MediaError
 from openvlharness.media.decode import select_pages
-from openvlharness.media.image import PixelCache
 from openvlharness.media.pdf import PdfPage
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import load_images, looks_like_media
 from tests.support.http import Http, serve_http
 from tests.support.images import (

@@ -11,7 +11,8 @@ import tifffile
 from PIL import Image
 
 from openvlharness.base.errors import MediaError
-from openvlharness.media.image import PixelCache, content_id
+from openvlharness.media.image import content_id
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import open_media_source
 from tests.support.images import file_bytes
 
@@ -162,7 +163,7 @@ import json, pathlib, sys
 sys.modules["imagecodecs"] = None
 from openvlharness.base.errors import MediaError
 from openvlharness.media.decode import decode_image
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 def corner(path):
     try:
         return decode_image(path.read_bytes(), "a.tif", PixelCache()).pixels().getpixel((0, 0))

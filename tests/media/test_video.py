@@ -12,7 +12,7 @@ from PIL import Image as PIL
 from openvlharness.base.errors import InputError, MediaError, MissingExtraError
 from openvlharness.media import video_file as video_file
 from openvlharness.media import video_file as video_timeline
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import load_media_source, load_video, looks_like_media
 from openvlharness.media.video import Video, sample_evenly
 from openvlharness.media.video_file import open_video

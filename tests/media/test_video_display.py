@@ -6,7 +6,8 @@ import av
 import numpy as np
 import pytest
 
-from openvlharness.media.image import PixelCache, content_id
+from openvlharness.media.image import content_id
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video_file import VideoFile, open_video
 from tests.support.hdr import PATCHES, assert_patches, hdr_signal
 from tests.support.numbered_videos import read_frame_number, write_numbered_video

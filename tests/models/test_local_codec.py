@@ -3,7 +3,7 @@
 from PIL import Image as PIL
 
 from openvlharness.media.decode import image_from_pil
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.models.local.checkpoint import ChatTemplate
 from openvlharness.models.local.codec import SpecialTokenEscaper, to_chat_input
 from openvlharness.models.types import ChatMessage, ImagePart, ModelRequest

@@ -13,7 +13,7 @@ from PIL import Image as PIL
 from openvlharness.base.errors import ConfigError, RejectedError
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.media.decode import image_from_pil
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.models.local import LocalModel
 from openvlharness.models.local.engine import sampling_steps
 from openvlharness.models.types import ChatMessage, ImagePart, ModelRequest, ToolSpec

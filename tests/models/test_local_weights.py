@@ -8,7 +8,7 @@ import pytest
 from openvlharness.base.errors import RejectedError
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.media.decode import decode_image
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.models.local import LocalModel
 from openvlharness.models.types import ChatMessage, ImagePart, ModelRequest, ToolSpec
 from openvlharness.models.weights import WeightsManager

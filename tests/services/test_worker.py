@@ -23,7 +23,7 @@ from openvlharness.context import Context
 from openvlharness.media.cameras import CameraPoses, DepthMap
 from openvlharness.media.decode import image_from_pil
 from openvlharness.media.detections import Detections, RleMask, Transcript
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.services.access import ListenAddress
 from openvlharness.services.serving import listen
 from openvlharness.services.worker import WorkerBackends, create_worker_app

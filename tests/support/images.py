@@ -10,7 +10,8 @@ from PIL import ExifTags, Image, ImageColor, ImageDraw, ImageFont
 from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.media.decode import decode_image
 from openvlharness.media.detections import Detections, RleMask
-from openvlharness.media.image import ImageLimits, PixelCache
+from openvlharness.media.image import ImageLimits
+from openvlharness.media.pixel_cache import PixelCache
 
 RED, GREEN, BLUE, WHITE, BLACK = (255, 0, 0), (0, 128, 0), (0, 0, 255), (255,) * 3, (0,) * 3
 

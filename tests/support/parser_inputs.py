@@ -43,7 +43,7 @@ from openvlharness.benchmarks.text.tools import calculate
 from openvlharness.benchmarks.visual import judging
 from openvlharness.benchmarks.visual.answers import parse_single_yes_no
 from openvlharness.media.decode import image_from_pil, select_pages
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video import Video
 from openvlharness.models import reply_parsing
 from openvlharness.models.types import ImagePart, ToolSpec

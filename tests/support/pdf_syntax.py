@@ -3,7 +3,7 @@
 import zlib
 
 from openvlharness.media.decode import read_pages
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 
 SCALE = 200 / 72  # pixels for each point
 

@@ -11,7 +11,7 @@ from PIL import Image as PIL
 from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.media.decode import image_from_pil
 from openvlharness.media.detections import Detections, RleMask
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.scene import ReconstructedScene, SceneView, pinhole_matrix
 
 SIZE, INTRINSICS = (320, 240), pinhole_matrix(240, 240, 159.5, 119.5)

@@ -8,7 +8,7 @@ from PIL import Image as PIL
 
 from openvlharness.media.cameras import CameraPoses
 from openvlharness.media.decode import image_from_pil
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.scene import (
     ReconstructedScene,
     SceneView,

@@ -8,7 +8,8 @@ from PIL import Image as PIL
 from openvlharness.documents.tables import find_tables
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage, DocumentTable, TableCell
-from openvlharness.media.image import Image, ImageOrigin, PixelCache
+from openvlharness.media.image import Image, ImageOrigin
+from openvlharness.media.pixel_cache import PixelCache
 
 
 def blank_page(number=None, size=(1000, 1400)):

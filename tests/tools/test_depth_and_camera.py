@@ -8,7 +8,7 @@ from openvlharness.backends.remote.wire import decode_depth, encode_depth_reply
 from openvlharness.context import Context
 from openvlharness.media.cameras import DepthMap, resize_depth
 from openvlharness.media.decode import image_from_pil
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.memory.values import value_fields
 from openvlharness.tools.base import Toolbox
 from openvlharness.trajectory.events import ToolCall, ToolReturned, events_of_type

@@ -15,7 +15,8 @@ from openvlharness.backends.web.types import SearchEntry, SearchHit, format_entr
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image, image_from_pil
 from openvlharness.media.detections import RleMask
-from openvlharness.media.image import Image, ImageOrigin, PixelCache
+from openvlharness.media.image import Image, ImageOrigin
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.trajectory import report
 from openvlharness.trajectory.events import (
     CodeExecuted,

@@ -26,7 +26,6 @@ from openvlharness.base.schemas import SchemaChecker, schema_type
 from openvlharness.base.text import Json, one_line
 from openvlharness.documents.extraction import (
     WantedField,
-    doubt,
     find_condition,
     find_field,
     is_same_value,
@@ -35,7 +34,7 @@ from openvlharness.documents.extraction import (
     verify_value,
 )
 from openvlharness.documents.line_items import ExtractedList, ListRow, find_list
-from openvlharness.documents.printed_values import find_amounts
+from openvlharness.documents.printed_values import doubt, find_amounts
 from openvlharness.documents.receipt_terms import FieldKind, find_term, name_words
 from openvlharness.documents.receipts import PrintedDocument
 from openvlharness.media.document import DocumentPage

@@ -25,7 +25,7 @@ from openvlharness.media.decode import PageSelection
 from openvlharness.media.detections import Detections
 from openvlharness.media.document import DocumentPage
 from openvlharness.media.folders import expand_folder
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sound import SpeechTranscript
 from openvlharness.media.sources import (
     is_data_url,

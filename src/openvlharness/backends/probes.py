@@ -21,7 +21,8 @@ from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import as_boxes
-from openvlharness.media.image import Image, PixelCache, save_to_bytes
+from openvlharness.media.image import Image, save_to_bytes
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sound import SAMPLE_RATE, SoundTrack, encode_wav
 from openvlharness.media.video import ObjectPrompt, Video
 

@@ -18,7 +18,8 @@ from openvlharness.agents.types import QuestionPart
 from openvlharness.base.errors import MAX_IMAGES, MediaError
 from openvlharness.base.text import is_web_url, one_line
 from openvlharness.benchmarks.rows import Row, invalid_cell_error, parse_list_cell, require_text
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import MediaSource, is_data_url, load_media_source
 from openvlharness.media.video import Video
 

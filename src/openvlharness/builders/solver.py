@@ -24,7 +24,7 @@ from openvlharness.builders.tools import (
 )
 from openvlharness.config.schema import Config
 from openvlharness.context import Context, QuestionBudget
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.memory import MemorySettings, WorkingMemory
 from openvlharness.runtime import Runtime
 from openvlharness.tools.base import Tool, Toolbox

@@ -16,8 +16,8 @@ from openvlharness.documents.labels import (
     title_terms,
     word_list,
 )
-from openvlharness.media.detections import enclosing_box
 from openvlharness.media.document import Checkbox, DocumentPage
+from openvlharness.media.geometry import union
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 Option = tuple[DocumentPage, Checkbox]
@@ -74,10 +74,11 @@ def answer_from_checkboxes(
     text = "Yes" if box.checked == wanted else "No"
     if state and state["either"] and "not" not in state["either"]:
         text = "On" if box.checked else "Off"
+    basis: Basis = "measured"
     explanation = f'"{box.label.text}" is {"ticked" if box.checked else "not ticked"}'
     if box not in page.checkboxes:
+        basis = "quoted"
         explanation = f'"{box.label.text}" is answered with {"yes" if box.checked else "no"}'
-    basis: Basis = "measured" if box in page.checkboxes else "quoted"
     return DerivedAnswer(
         text, basis if match.exact else "unchecked", _sources([(page, box)]), explanation
     )
@@ -135,8 +136,6 @@ def _covers(text: str, terms: list[str]) -> bool:
 
 def _sources(options: list[Option]) -> tuple[Source, ...]:
     return tuple(
-        Source.in_image(
-            page.image, enclosing_box([box.label, replace(box.label, box=box.box)]), box.label.text
-        )
-        for page, box in options
+        Source.in_image(page.image, union([option.label.box, option.box]), option.label.text)
+        for page, option in options
     )

@@ -202,12 +202,9 @@ def _cut_at_controls(region: TextRegion, controls: list[Box]) -> list[TextRegion
     ends = np.cumsum([b - a - margin for a, b in spans])
     estimates = (ends[:-1] / ends[-1] * len(text)) if spans else []
     cuts = [min(breaks or [0], key=lambda cut: abs(cut - estimate)) for estimate in estimates]
-    return [
-        TextRegion(
-            MISREAD_CONTROL.sub("", text[start:end].strip()), (a, top, b, bottom), region.score
-        )
-        for (a, b), (start, end) in zip(spans, pairwise([0, *cuts, len(text)]), strict=False)
-    ]
+    parts = (MISREAD_CONTROL.sub("", text[a:b].strip()) for a, b in pairwise([0, *cuts, len(text)]))
+    boxes = [(start, top, end, bottom) for start, end in spans]
+    return [TextRegion(part, box, region.score) for box, part in zip(boxes, parts, strict=False)]
 
 
 def _label_controls(controls: list[_Control], texts: list[TextRegion]) -> tuple[Checkbox, ...]:

@@ -11,7 +11,7 @@ from openvlharness.base.dates import find_dates
 from openvlharness.base.text import one_line
 from openvlharness.documents.field_query import answer_from_fields
 from openvlharness.documents.labels import content_terms
-from openvlharness.documents.printed_values import PrintedLine, find_amounts, fold, squeeze
+from openvlharness.documents.printed_values import PrintedLine, doubt, find_amounts, fold, squeeze
 from openvlharness.documents.receipt_terms import (
     FieldKind,
     StandardField,
@@ -53,9 +53,7 @@ class WantedField:
     def question(self) -> str:
         if self.description.endswith("?"):
             return self.description
-        return (
-            f"How much is the {self.name}?" if self.kind == "money" else f"What is the {self.name}?"
-        )
+        return f"{'How much' if self.kind == 'money' else 'What'} is the {self.name}?"
 
 
 def find_field(field: WantedField, document: PrintedDocument) -> DerivedAnswer | None:
@@ -144,11 +142,6 @@ def find_condition(request: str, known: str, document: PrintedDocument) -> str:
     ]
     conditions = (w for w in words if find_term("conditions", w) or printed & {*content_terms(w)})
     return next(conditions, "")
-
-
-def doubt(answer: DerivedAnswer, reason: str) -> DerivedAnswer:
-    """Return an answer as `unchecked`, with the reason as its explanation."""
-    return replace(answer, basis="unchecked", explanation=reason)
 
 
 def lines_naming(field: WantedField, document: PrintedDocument) -> list[PrintedLine]:

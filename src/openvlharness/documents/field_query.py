@@ -15,8 +15,8 @@ from openvlharness.documents.labels import (
     bare_label,
     content_terms,
     is_kind,
-    is_label_term,
     label_key,
+    label_terms,
     letters,
     similarity,
     title_terms,
@@ -254,8 +254,7 @@ def _absent(
         words = sum(len(region.text.split()) for page in pages for region in page.regions)
         is_plain = NAMES_FIELD.match(asked.text) and len(asked.words) <= 4
         names_field = re.search(r"\bfield\b", asked.text) or (
-            is_label_term(asked.terms[-1])
-            and asked.terms[-1] not in word_list("descriptive")
+            asked.terms[-1] in label_terms() - word_list("descriptive")
             and unprinted - word_list("unlabelled") - word_list("people")
             and not word_list("operators").intersection(asked.terms)
         )

@@ -14,7 +14,7 @@ from openvlharness.documents.labels import (
     content_terms,
     content_words,
     form_words,
-    is_label_term,
+    label_terms,
     same_term,
     similarity,
     split_words,
@@ -113,11 +113,8 @@ class FieldQuestion:
         usual = [labels for key, labels in intents if re.fullmatch(key.replace("{it}", it), text)]
         quoted = QUOTED.search(text)
         quote = (quoted[1] or quoted[2]) if quoted else ""
-        named = re.sub(
-            rf"\b(?:this|that) {_documents()}\b|{form_words()['carriers']}",
-            " ",
-            QUOTED.sub(" ", text),
-        )
+        carriers = rf"\b(?:this|that) {_documents()}\b|{form_words()['carriers']}"
+        named = re.sub(carriers, " ", QUOTED.sub(" ", text))
         words = _without_to(content_words(quote or named))
         conditions = set(content_terms(named) if quote else ()) - word_list("around_quotes")
         head = term(words[-1]) if words and not words[-1].endswith("ed") else ""
@@ -182,10 +179,8 @@ class FieldQuestion:
         if missing and "".join(words) == "".join(self.words):  # "user name", or OCR lost a space
             return LabelMatch(0.97, exact=True)
         shared = [a for a in asked if a not in missing]
-        optional = set(self.implied)
-        for word, heads in IMPLIED_BY.items():
-            if {*shared} & {*content_terms(heads)}:
-                optional.add(term(word))
+        implied = (w for w, heads in IMPLIED_BY.items() if {*shared} & {*content_terms(heads)})
+        optional = self.implied.union(map(term, implied))
         if all(not word_list("qualifiers").isdisjoint(each) for each in (missing, extra)):
             return LabelMatch(0.0, excluded=True)
         penalty = 0.03 * (len(missing) + len(extra))
@@ -197,10 +192,9 @@ class FieldQuestion:
         related = [a for a in missing if any(are_related(a, b) for b in printed)]
         extra = [b for b in extra if not any(are_related(a, b) for a in related)]
         missing = [a for a in missing if a not in related]
-        is_other_kind = _has_other_modifier(asked, printed, missing, extra)
-        if _names_another_field(missing, extra, printed) or (
-            is_other_kind and cosine < MIN_SYNONYM_COSINE
-        ):
+        is_synonym = cosine >= MIN_SYNONYM_COSINE
+        is_other_kind = not is_synonym and _has_other_modifier(asked, printed, missing, extra)
+        if is_other_kind or _names_another_field(missing, extra, printed):
             return LabelMatch(0.0, excluded=True)
         matched = len(shared) + 0.7 * len(related)
         score = matched / (len(shared) + len(related) + len(missing) + 0.6 * len(extra) or 1)
@@ -236,8 +230,8 @@ def _names_another_field(missing: list[str], extra: list[str], printed: list[str
     """
     if any(word in word_list("operators") or word.isdigit() for word in missing):
         return True
-    known = {word for word in missing if is_label_term(word)}
-    if any(is_label_term(word) for word in extra):
+    known = label_terms().intersection(missing)
+    if label_terms().intersection(extra):
         return bool(known)
     if extra:
         return bool(known - word_list("general"))

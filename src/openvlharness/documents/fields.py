@@ -87,7 +87,7 @@ class FormLayout:
         under = {part for part in self.parts if self._is_under_line(part)}
         # Text between two values could label either, so the rest of the page decides.
         self._labels_go_under = len(under - set(captions)) > len(set(captions) - under)
-        skipped = under if self._labels_go_under else ()
+        skipped = under if self._labels_go_under else set()
         self._captions = {part: value for part, value in captions.items() if part not in skipped}
         others = set(self.parts) - set(self._captions.values())
         self._labels = {p for p in others if p in self._captions or self._looks_like_label(p)}
@@ -147,16 +147,15 @@ class FormLayout:
         if label in self._captions and not self._has_blank(label):
             left, _, right, bottom = label.box
             room = (left + 3, bottom, right, bottom + 0.8 * self._line_height)
-            in_cell = self._marks.has_border(self._left_margin(label))
+            in_cell = self._is_in_cell(label)
             if in_cell or self._text.next_to(label, 1) in self._captions:
                 return FieldReading(None, in_cell and not self._marks.has_ink(room))
         return self._read_by_position(label)
 
     def _read_input(self, label: TextRegion, text: TextRegion) -> FieldReading:
         """Read the text in an input box, which may be a pale placeholder and no value."""
-        if self._marks.contrast(text.box) > MAX_PLACEHOLDER_CONTRAST * self._marks.contrast(
-            label.box
-        ):
+        contrast = self._marks.contrast
+        if contrast(text.box) > MAX_PLACEHOLDER_CONTRAST * contrast(label.box):
             return FieldReading(text, True)
         if PLACEHOLDER.match(text.text) or letters(text.text) == letters(label.text):
             return FieldReading(None, True)
@@ -172,16 +171,13 @@ class FormLayout:
             return FieldReading(self._extend(label, below), self._is_last_row(below))
         if right:
             is_near = (right.box[0] - label.box[2]) / self._line_height < MAX_NEAR_GAP
-            tied = self._marks.is_underlined(right.box) or bool(FIGURE.fullmatch(right.text))
+            tied = self._is_underlined(right) or bool(FIGURE.fullmatch(right.text))
             tied = tied or self._text.is_listed(label)
             if tied or is_near or not (below or above):
                 value = self._extend(label, right)
                 certain = (tied or is_near) and not self._has_more_columns(value, right)
                 return FieldReading(value, certain and not above)
-        if above and not (
-            below
-            and (self._marks.is_underlined(below.box) or not self._marks.is_underlined(above.box))
-        ):
+        if above and (not below or (self._is_underlined(above) and not self._is_underlined(below))):
             return FieldReading(self._extend(label, above), below is None)
         if below:
             certain = self.is_label(label) and self._is_last_row(below)
@@ -195,7 +191,7 @@ class FormLayout:
             return False
         if (left := self._text.next_to(part, -1)) and self._text.is_listed(left):
             return False
-        underlined = self._marks.is_underlined(part.box)
+        underlined = self._is_underlined(part)
         if left and left.text.endswith(":") and part.box[0] - left.box[2] < self._line_height:
             return False
         if not underlined and (self._has_blank(part) or self._input_box(part)):
@@ -221,20 +217,17 @@ class FormLayout:
                 continue
             rest = part.stripped_slice(cut.end())
             in_sentence = SENTENCE_LINK.search(f"{name.split()[-1]} {value.split()[0]}")
-            if label_word_share(value) < 1 and (
-                not in_sentence or self._marks.is_underlined(rest.box)
-            ):
+            if label_word_share(value) < 1 and (not in_sentence or self._is_underlined(rest)):
                 yield part.stripped_slice(0, cut.start()), rest
 
     def _starts_value(self, label: TextRegion, rest: TextRegion) -> bool:
         """Whether a change of print shows that `rest` is a value, and not more of a sentence."""
-        marks = self._marks
-        if marks.is_underlined(rest.box) and not marks.is_underlined(label.box):
+        if self._is_underlined(rest) and not self._is_underlined(label):
             return label_word_share(rest.text.split()[0]) < 1
         if len(rest.text.split()) > 6 or not label.text[0].isupper() or HINT.match(rest.text):
             return False
         if FIGURE.fullmatch(rest.text):
-            return len(re.findall(r"\d \D?\d", rest.text)) == 0 or "." not in rest.text
+            return not re.search(r"\d \D?\d", rest.text) or "." not in rest.text
         changes_case = label.text.isupper() and rest.text.split()[0].istitle()
         return changes_case or bool(LABEL_ENDING.search(label.text))
 
@@ -245,11 +238,9 @@ class FormLayout:
             return label
         aligned = abs(above.box[0] - label.box[0]) < self._line_height / 2
         same_print = above.text.isupper() == label.text.isupper() and len(above.text) < 40
-        if not (aligned and same_print and label_word_share(above.text)) or self._text.next_to(
-            above, 1
-        ):
-            return label
-        return replace(label, text=f"{above.text} {label.text}")
+        is_alone = not self._text.next_to(above, 1)
+        is_start = aligned and same_print and is_alone and label_word_share(above.text)
+        return replace(label, text=f"{above.text} {label.text}") if is_start else label
 
     def _value_to_right(self, label: TextRegion) -> TextRegion | None:
         right = self._text.next_to(label, 1)
@@ -285,7 +276,7 @@ class FormLayout:
         if below is None or below in self._labels or self._has_own_label(below, label):
             return None
         gap = (below.box[1] - label.box[3]) / self._line_height
-        if self._has_blank(label) and gap > 0.5 and not self._marks.is_underlined(below.box):
+        if self._has_blank(label) and gap > 0.5 and not self._is_underlined(below):
             return None
         after = self._text.next_to(below, 1)
         if after and after not in self._labels and self._is_in_column_of_labels(below, after):
@@ -294,13 +285,10 @@ class FormLayout:
 
     def _is_in_column_of_labels(self, part: TextRegion, after: TextRegion) -> bool:
         """Whether the text after a part is its value, since no label stands above that text."""
-        if (
-            not is_wording(part, 5)
-            or re.search(r"\d", part.text)
-            or after.box[0] - part.box[2] < self._line_height / 2
-        ):
+        space, size = after.box[0] - part.box[2], self._line_height
+        if not is_wording(part, 5) or re.search(r"\d", part.text):
             return False
-        near = after.box[0] - part.box[2] < MAX_NEAR_GAP * self._line_height
+        near = size / 2 <= space < MAX_NEAR_GAP * size
         return near and self._text.next_line(after, -1, MAX_GAP_BELOW) is None
 
     def _value_above(self, label: TextRegion) -> TextRegion | None:
@@ -312,18 +300,15 @@ class FormLayout:
         above = self._text.next_line(label, -1, max_gap=0.5)
         if not above or above in self._labels or self._has_own_label(above, label):
             return None
-        in_cell = self._marks.has_border(self._left_margin(label))
-        return None if in_cell or self._has_blank(label) or self._is_value(label) else above
+        is_value = label not in self._labels and not HINT.fullmatch(label.text)
+        return None if is_value or self._is_in_cell(label) or self._has_blank(label) else above
 
     def _is_under_line(self, part: TextRegion) -> bool:
         """Whether a part is the small print under a line that has been written on."""
         above = self._text.next_line(part, -1, 0.5)
         if not above or not is_wording(part) or not is_smaller(part, above):
             return False
-        return self._marks.is_underlined(above.box) and not self._marks.is_underlined(part.box)
-
-    def _is_value(self, part: TextRegion) -> bool:
-        return part not in self._labels and not HINT.fullmatch(part.text)
+        return self._is_underlined(above) and not self._is_underlined(part)
 
     def _has_own_label(self, part: TextRegion, label: TextRegion) -> bool:
         """Whether another label stands before a part, on its row."""
@@ -340,7 +325,7 @@ class FormLayout:
             return False
         if label.text.isupper() != right.text.isupper() or not self._text.next_line(right, 1, 1.5):
             return False
-        both_underlined = all(self._marks.is_underlined(part.box) for part in (label, right))
+        both_underlined = all(self._is_underlined(part) for part in (label, right))
         return both_underlined or bool(FIGURE.fullmatch(below.text))
 
     def _is_last_row(self, value: TextRegion) -> bool:
@@ -351,15 +336,16 @@ class FormLayout:
     def _has_more_columns(self, value: TextRegion, first: TextRegion) -> bool:
         """Whether a figure is one of several on its row, as in a table."""
         after = self._text.next_to(first, 1)
-        figures = after and FIGURE.fullmatch(first.text) and FIGURE.fullmatch(after.text)
-        return bool(after and figures and len(after.text) > 1 and after.text not in value.text)
+        if not after or len(after.text) < 2 or after.text in value.text:
+            return False
+        return all(FIGURE.fullmatch(part.text) for part in (first, after))
 
     def _extend(self, label: TextRegion, first: TextRegion) -> TextRegion:
         """Join the start of a value with the rest of its line, and with its further lines."""
         lines = [self._rest_of_line(first)]
         while len(lines) < MAX_VALUE_LINES and not FIGURE.fullmatch(lines[-1].text):
             last = lines[-1]
-            on_blank = self._marks.is_underlined(last.box)
+            on_blank = self._is_underlined(last)
             part = self._text.next_line(last, 1, max_gap=1.0 if on_blank else 0.5)
             if not part or part in self._labels or HINT.fullmatch(part.text):
                 break
@@ -368,7 +354,8 @@ class FormLayout:
                 break
             aligned = abs(part.box[0] - first.box[0]) < 1.5 * self._line_height
             wrapped = len(last.text) >= MIN_WRAPPED_LENGTH and part.box[0] < first.box[0]
-            if not (aligned or wrapped) or (on_blank and not self._continues_blank(last, part)):
+            close = part.box[1] - last.box[3] < 0.2 * self._line_height
+            if not (aligned or wrapped) or (on_blank and not (close or self._is_underlined(part))):
                 break
             after = self._text.next_to(part, 1)
             if after and after.box[0] < last.box[2] and not aligned:
@@ -377,47 +364,44 @@ class FormLayout:
         value = TextRegion.from_words(lines)
         return replace(value, text=value.text.strip(" _:"))
 
-    def _continues_blank(self, last: TextRegion, part: TextRegion) -> bool:
-        close = part.box[1] - last.box[3] < 0.2 * self._line_height
-        return close or self._marks.is_underlined(part.box)
-
     def _rest_of_line(self, first: TextRegion) -> TextRegion:
         line = [first]
         while (part := self._text.next_to(line[-1], 1)) and part not in self._labels:
             between = (line[-1].box[2], part.box[1] + 2, part.box[0], part.box[3] - 2)
-            if between[2] - between[0] > MAX_WORD_GAP * self._line_height:
+            space, last = between[2] - between[0], line[-1]
+            if space > MAX_WORD_GAP * self._line_height or ITEM_LETTER.match(f"{part.text} a"):
                 break
-            if ITEM_LETTER.match(f"{part.text} a") or (
-                self._marks.is_underlined(line[-1].box)
-                and not self._marks.is_underlined(part.box)
-                and between[2] - between[0] > self._line_height
-            ):
+            leaves_line = self._is_underlined(last) and not self._is_underlined(part)
+            if leaves_line and space > self._line_height:
                 break  # the line that the value is written on has ended
-            if self._marks.has_border(between) or all(
-                FIGURE.fullmatch(p.text) and p.text[-1].isdigit() for p in (line[-1], part)
-            ):
+            figures = all(FIGURE.fullmatch(p.text) and p.text[-1].isdigit() for p in (last, part))
+            if figures or self._marks.has_border(between):
                 break
             line.append(part)
         return TextRegion.from_words(line)
 
-    def _left_margin(self, part: TextRegion) -> Box:
+    def _is_underlined(self, part: TextRegion) -> bool:
+        left, top, right, bottom = part.box
+        under = (left, bottom - 0.3 * (bottom - top), right, bottom + 0.35 * (bottom - top))
+        return self._marks.ruled_share(under) > 0.7
+
+    def _is_in_cell(self, part: TextRegion) -> bool:
+        """Whether a vertical line runs just before a part."""
         left, top, _, bottom = part.box
-        return left - self._line_height, top + 4, left + 3, bottom
+        return self._marks.has_border((left - self._line_height, top + 4, left + 3, bottom))
 
     def _has_blank(self, part: TextRegion) -> bool:
         """Whether a line to write on starts just after a part."""
         _, top, right, bottom = part.box
         size = self._line_height
         after = (right + size, (top + bottom) / 2, right + 3 * size, bottom + 0.3 * size)
-        return self._marks.ruled_share(after) > 0.7 and not self._marks.is_underlined(part.box)
+        return self._marks.ruled_share(after) > 0.7 and not self._is_underlined(part)
 
     def _input_box(self, label: TextRegion) -> Box | None:
         """Return the input box that follows a label, or else the one below it."""
         left, top, right, bottom = label.box
         size = self._line_height
-        if self._marks.is_underlined(label.box) and self._marks.has_border(
-            self._left_margin(label)
-        ):
+        if self._is_underlined(label) and self._is_in_cell(label):
             return None  # it is in a box itself
         after = self._text.next_to(label, 1)
         limit = after.box[0] + 3 if after else right + 2 * MAX_NEAR_GAP * size

@@ -58,11 +58,6 @@ class FormMarks:
         borders = self._borders[window(box)]
         return bool(borders.size and borders.any(axis=1).mean() > 0.9)
 
-    def is_underlined(self, box: Box) -> bool:
-        left, top, right, bottom = box
-        size = bottom - top
-        return self.ruled_share((left, bottom - 0.3 * size, right, bottom + 0.35 * size)) > 0.7
-
     def has_ink(self, box: Box) -> bool:
         """Whether anything but ruled lines and specks is drawn in a box, such as handwriting."""
         gray = self._gray[window(box)]

@@ -53,13 +53,9 @@ def word_list(name: str) -> frozenset[str]:
 
 
 @cache
-def _label_terms() -> frozenset[str]:
+def label_terms() -> frozenset[str]:
+    """Return the terms that are usual in labels."""
     return word_list("label_words").union(_synonyms().values())
-
-
-def is_label_term(word: str) -> bool:
-    """Whether a term is usual in labels."""
-    return word in _label_terms()
 
 
 @cache
@@ -72,7 +68,7 @@ def are_related(a: str, b: str) -> bool:
     if any(a in group and b in group for group in _related_groups()):
         return True
     same_root = min(len(a), len(b)) > 5 and a[:6] == b[:6]
-    return same_root and not {a, b} <= _label_terms()
+    return same_root and not {a, b} <= label_terms()
 
 
 @cache
@@ -141,14 +137,13 @@ def similarity(a: str, b: str) -> float:
 def spelling_similarity(a: str, b: str) -> float:
     """Return the share of characters that two strings have in common, or 0 if it is small."""
     matcher = SequenceMatcher(None, a, b, autojunk=False)
-    return (
-        matcher.ratio() if matcher.real_quick_ratio() > 0.6 and matcher.quick_ratio() > 0.6 else 0.0
-    )
+    may_be_alike = matcher.real_quick_ratio() > 0.6 and matcher.quick_ratio() > 0.6
+    return matcher.ratio() if may_be_alike else 0.0
 
 
 def same_term(a: str, b: str) -> bool:
     """Whether two terms are equal, apart from an OCR error or a typo."""
-    if a == b or min(len(a), len(b)) < 5 or {a, b} <= _label_terms():
+    if a == b or min(len(a), len(b)) < 5 or {a, b} <= label_terms():
         return a == b
     is_negation = any(x == prefix + y for x, y in ((a, b), (b, a)) for prefix in ("un", "in", "de"))
     return abs(len(a) - len(b)) < 2 and not is_negation and similarity(a, b) >= MIN_WORD_SIMILARITY
@@ -159,7 +154,7 @@ def label_word_share(text: str) -> float:
     words = split_words(bare_label(text))
     if not words or len(words) > MAX_LABEL_WORDS or any(word.isdigit() for word in words):
         return 0.0
-    return sum(term(word) in _label_terms() for word in words) / len(words)
+    return sum(term(word) in label_terms() for word in words) / len(words)
 
 
 def is_kind(value: str, kind: ValueKind) -> bool:

@@ -7,9 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
-from openvlharness.documents.extraction import NUMERIC_KINDS, WantedField, doubt
+from openvlharness.documents.extraction import NUMERIC_KINDS, WantedField
 from openvlharness.documents.labels import content_terms
-from openvlharness.documents.printed_values import PrintedAmount, PrintedLine, find_amounts, squeeze
+from openvlharness.documents.printed_values import (
+    PrintedAmount,
+    PrintedLine,
+    doubt,
+    find_amounts,
+    squeeze,
+)
 from openvlharness.documents.receipt_terms import amount_role, find_term, item_part, standard_field
 from openvlharness.documents.receipt_totals import CENT, TOTAL_WEIGHTS, LabelledAmount
 from openvlharness.documents.receipts import PrintedDocument
@@ -45,9 +51,7 @@ def find_list(
     standard = standard_field(name)
     is_items = (standard and standard.key == "items") or {"amount", "quantity"} & {*parts.values()}
     if not (is_items and document.is_receipt):
-        sources = tuple(
-            source for row in rows[:1] for cell in row.values() for source in cell.sources
-        )
+        sources = tuple(s for row in rows[:1] for cell in row.values() for s in cell.sources)
         summary = DerivedAnswer("", "quoted", sources, "They are the rows of a table.")
         return ExtractedList(rows, summary) if rows else None
     names = [name for name, part in parts.items() if part == "description"]
@@ -83,8 +87,9 @@ def _table_rows(
                 tables.append((places, page, table.rows))
     best = max((len(places) for places, _, _ in tables), default=0)
     rows, amounts = list[ListRow](), list[Decimal]()
-    for places, page, cells in tables if 2 * best > len(columns) else ():
-        for row in cells if len(places) == best else ():
+    tables = [table for table in tables if len(table[0]) == best and 2 * best > len(columns)]
+    for places, page, cells in tables:
+        for row in cells:
             filled = [cell.text for cell in row if cell.text]
             if len(filled) > 1 and amount_role(filled[0]) in SUM_ROLES and len(filled[0]) < 20:
                 break
@@ -188,11 +193,8 @@ def _select_parts(item: ListRow, columns: Sequence[WantedField], parts: dict[str
         item = item | {"unit_price": amount if count == 1 else replace(computed, explanation=why)}
     row = {name: item[part] for name, part in parts.items() if part in item}
     for column in columns:
-        if (
-            parts[column.name] == "quantity"
-            and column.kind in NUMERIC_KINDS
-            and not column.nullable
-        ):
+        is_required = column.kind in NUMERIC_KINDS and not column.nullable
+        if is_required and parts[column.name] == "quantity":
             one = DerivedAnswer("1", "measured", amount.sources, "The line has no quantity.")
             row.setdefault(column.name, one)
     return row

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import numpy as np
@@ -21,7 +21,7 @@ from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage
 from openvlharness.media.geometry import as_boxes
 from openvlharness.media.image import Image
-from openvlharness.trajectory.sources import Source
+from openvlharness.trajectory.sources import DerivedAnswer, Source
 
 SLOPES = sorted(np.linspace(-0.08, 0.08, 41).tolist(), key=abs)  # a tie goes to the smallest
 MAX_SKEW_REGIONS = 200
@@ -31,12 +31,11 @@ COLUMN_BREAK = "\t"
 _OCR_FIXES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        (
-            r"(?<![\d.])(\d\d?([-/.])\w{1,3}\2(?:20\d\d|\d\d))(?=\d\d?:\d\d)",
-            r"\1 ",
-        ),  # a time follows
+        # A date that has run into the time after it, or into the word before it.
+        (r"(?<![\d.])(\d\d?([-/.])\w{1,3}\2(?:20\d\d|\d\d))(?=\d\d?:\d\d)", r"\1 "),
         (r"(\d{4}([-/.])\d\d\2\d\d)(?=\d\d:\d\d)", r"\1 "),
         (r"(?<=[A-Za-z])(\d\d([-/.])\d\d\2(?:20)?\d\d)(?![-/.]?\d)", r" \1"),
+        # O for 0 in an amount, 0 for D in a legal form, and a space beside a decimal point.
         (r"(?<=[A-Z$€£ ])[Oo](?=[.,]\d\d(?!\d))(?<![a-zN][Oo])", "0"),
         (r"(?<=\d[.,])[Oo](?=[\dOo]\b)", "0"),
         (r"(?<=\d[.,]\d)[Oo]\b", "0"),
@@ -94,6 +93,11 @@ def region_source(image: Image, regions: Sequence[TextRegion]) -> Source:
     """The source that quotes some regions of a page."""
     joined = TextRegion.from_words(regions)
     return Source.in_image(image, joined.box, joined.text)
+
+
+def doubt(answer: DerivedAnswer, reason: str) -> DerivedAnswer:
+    """Return an answer as `unchecked`, with the reason as its explanation."""
+    return replace(answer, basis="unchecked", explanation=reason)
 
 
 def fold(text: str) -> str:
@@ -175,9 +179,8 @@ def find_amounts(text: str) -> list[PrintedAmount]:
         printed = text[found.start : found.end]
         if found.relation != "=" or not re.search(r"\d", printed):
             continue
-        if printed.count("(") > printed.count(")") or re.search(
-            r"(?i)sdn\W*$", text[: found.start]
-        ):
+        is_in_name = re.search(r"(?i)sdn\W*$", text[: found.start])
+        if is_in_name or printed.count("(") > printed.count(")"):
             continue  # in "Sdn Bhd (12345-X)", BHD is no currency
         if found.is_money or found.unit is None:
             # Money has no third decimal, so the point in "25.000" separates thousands.

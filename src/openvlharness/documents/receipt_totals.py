@@ -80,22 +80,19 @@ def labelled_amounts(lines: Sequence[PrintedLine]) -> list[LabelledAmount]:
         is_breakdown = role != "subtotal" and sum(a.has_cents for a in money) > 1
         in_summary = bool(summary_lines) and (is_breakdown or role in ("", "tax"))
         found.append(LabelledAmount(role, money[-1], line, position, in_summary))
-    # Above the first total, "Colgate Total", "Gift card" and "Oil change" are purchases.
-    first = next((a.position for a in reversed(found) if a.role == "subtotal"), None)
-    found = [
-        replace(each, role="")
-        if each.role == "sum"
-        and each.position < (first or 0)
-        and not amount_role(each.line.text[:6])
-        else each
-        for each in found
-    ]
-    first = min([a.position for a in found if a.role in TOTAL_WEIGHTS] + [first or len(lines)])
+    return _with_purchases(found, len(lines))
+
+
+def _with_purchases(amounts: list[LabelledAmount], end: int) -> list[LabelledAmount]:
+    """Clear the role of "Colgate Total", "Gift card" and "Oil change" above the first total."""
+    subtotal = next((a.position for a in reversed(amounts) if a.role == "subtotal"), 0)
+    for at, each in enumerate(amounts):
+        if each.role == "sum" and each.position < subtotal and not amount_role(each.line.text[:6]):
+            amounts[at] = replace(each, role="")
+    first = min([a.position for a in amounts if a.role in TOTAL_WEIGHTS] + [subtotal or end])
     return [
-        replace(each, role="")
-        if each.role in ("paid", "change") and each.position < first < len(lines)
-        else each
-        for each in found
+        replace(a, role="") if a.role in ("paid", "change") and a.position < first < end else a
+        for a in amounts
     ]
 
 
@@ -106,12 +103,10 @@ def find_total(amounts: Sequence[LabelledAmount]) -> DerivedAnswer | None:
     totals = [each for each in totals if not _is_remainder(each, totals, amounts)] or totals
     payments = _net_payments(amounts)
     if not (totals := [each for each in totals if each.value] or totals):
-        guesses = [each for each in amounts if each.value in payments][:1] or [
-            each for each in amounts if each.role == "subtotal"
-        ]
-        return (
-            guesses[-1].answer("", doubt="No amount is labelled as the total") if guesses else None
-        )
+        guesses = [each for each in amounts if each.value in payments]
+        guesses += [each for each in reversed(amounts) if each.role == "subtotal"]
+        reason = "No amount is labelled as the total"
+        return guesses[0].answer("", doubt=reason) if guesses else None
 
     def proofs(total: LabelledAmount) -> list[str]:
         same = [each for each in totals if each.value == total.value]

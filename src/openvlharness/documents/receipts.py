@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import date
 from functools import cached_property
 
@@ -13,6 +12,7 @@ from openvlharness.base.dates import DateOrder, find_dates, infer_date_order
 from openvlharness.documents.printed_values import (
     COLUMN_BREAK,
     PrintedLine,
+    doubt,
     find_amounts,
     fold,
     printed_lines,
@@ -94,9 +94,10 @@ class PrintedDocument:
     @cached_property
     def is_receipt(self) -> bool:
         """Whether it states money to be paid, as a receipt or an invoice does."""
+        has_payment_words = len({each.role for each in self.amounts} - {"", "other"}) > 1
         return any(
             each.role in (*TOTAL_WEIGHTS, "subtotal", "paid")
-            and (each.amount.has_cents or each.amount.currency or self._has_payment_words)
+            and (each.amount.has_cents or each.amount.currency or has_payment_words)
             for each in self.amounts
         )
 
@@ -110,10 +111,6 @@ class PrintedDocument:
         """The order of day and month that is usual with its currency or its kind of tax."""
         orders: tuple[DateOrder, ...] = ("day_first", "month_first")
         return next((order for order in orders if find_term(order, self.text)), None)
-
-    @property
-    def _has_payment_words(self) -> bool:
-        return len({each.role for each in self.amounts} - {"", "other"}) > 1
 
 
 def dotted_date_order(text: str) -> DateOrder | None:
@@ -165,10 +162,8 @@ def _find_labelled(field: StandardField, document: PrintedDocument) -> DerivedAn
         if field.label:
             rest = rest.partition(COLUMN_BREAK)[0]
         if field.label and not re.match(r"[^:]*\w[^:]*$", rest) and at + 1 < len(document.lines):
-            line, rest = (
-                document.lines[at + 1],
-                _text_below(field.label, line, document.lines[at + 1]),
-            )
+            below = document.lines[at + 1]
+            line, rest = below, _text_below(field.label, line, below)
         if field.kind == "date":
             value = next((rest[d.start : d.end] for d in find_dates(rest) if d.start < 4), "")
         else:
@@ -178,19 +173,18 @@ def _find_labelled(field: StandardField, document: PrintedDocument) -> DerivedAn
         if value:
             answer = DerivedAnswer(value, "quoted", (line.source(value),), "It is labelled so.")
             if line.score < MIN_OCR_SCORE:
-                answer = replace(answer, basis="unchecked", explanation="It is hard to read")
+                answer = doubt(answer, "It is hard to read")
             found.setdefault(squeeze(value), answer)
     if len(answers := list(found.values())) > 1:
-        return replace(answers[0], basis="unchecked", explanation=f"It may be {answers[1].text}")
+        return doubt(answers[0], f"It may be {answers[1].text}")
     return answers[0] if answers else None
 
 
 def _text_below(label: str, line: PrintedLine, next_line: PrintedLine) -> str:
     """Return the text that starts under a label that is alone in its column, or ""."""
     for heading in line.regions:
-        if (match := compile_term(label).search(fold(heading.text))) and not squeeze(
-            heading.text[match.end() :]
-        ):
+        match = compile_term(label).search(fold(heading.text))
+        if match and not squeeze(heading.text[match.end() :]):
             below = (r for r in next_line.regions if abs(r.box[0] - heading.box[0]) < line.height)
             return next((region.text for region in below), "")
     return ""
@@ -230,20 +224,16 @@ def _find_issuer(document: PrintedDocument) -> tuple[DerivedAnswer | None, int]:
             name, lines, first = f"{start} {name}", [header[above], *lines], above
     regions = [r for line in lines for r in line.regions if squeeze(r.text)[:6] in squeeze(name)]
     regions = regions or list(header[at].regions)
-    rivals = [
-        other for other in candidates if other[1] not in (at, first) and other[0] > score - 0.5
-    ]
-    doubt = ""
-    if rivals:
-        doubt = f"It may be {rivals[0][2]}"
-    elif score < 1.2:
-        doubt = "No line at the top is clearly the issuer's name"
-    elif min(region.score for region in regions) < MIN_OCR_SCORE:
-        doubt = "It is hard to read"
-    sources = (region_source(header[at].image, regions),)
-    if doubt:
-        return DerivedAnswer(name, "unchecked", sources, doubt), at
-    return DerivedAnswer(name, "quoted", sources, "It is the name at the top."), at
+    source = region_source(header[at].image, regions)
+    answer = DerivedAnswer(name, "quoted", (source,), "It is the name at the top.")
+    for other_score, other_at, other in candidates:
+        if other_at not in (at, first) and other_score > score - 0.5:
+            return doubt(answer, f"It may be {other}"), at
+    if score < 1.2:
+        return doubt(answer, "No line at the top is clearly the issuer's name"), at
+    if min(region.score for region in regions) < MIN_OCR_SCORE:
+        return doubt(answer, "It is hard to read"), at
+    return answer, at
 
 
 def _clean_name(text: str) -> str:
@@ -291,7 +281,7 @@ def _find_date(document: PrintedDocument) -> DerivedAnswer | None:
         if field.value and len(find_dates(field.value.text)) == 1
     }
     scores: Counter[tuple[date, ...]] = Counter()
-    answers: dict[tuple[date, ...], tuple[DerivedAnswer, PrintedLine]] = {}
+    places: dict[tuple[date, ...], tuple[str, PrintedLine]] = {}
     for line in document.lines:
         start = 0
         for found in find_dates(line.text):
@@ -304,24 +294,22 @@ def _find_date(document: PrintedDocument) -> DerivedAnswer | None:
             score = 1 + 3 * bool(find_term("issue_date", label))
             score += 2 * bool(re.search(r"\d:\d\d", label + after[:16]))
             if score > scores[key]:
-                answer = DerivedAnswer(
-                    printed, "quoted", (line.source(printed),), "It is the date of issue."
-                )
-                answers[key] = answer, line
+                places[key] = printed, line
             scores[key] = max(scores[key], score) + (key in scores)
     if not scores:
         return _find_damaged_date(document) if document.is_receipt else None
     (key, score), *others = scores.most_common()
-    (answer, line), doubt = answers[key], ""
+    printed, line = places[key]
+    answer = DerivedAnswer(printed, "quoted", (line.source(printed),), "It is the date of issue.")
     if others and others[0][1] >= score - 1:
-        doubt = f"It may be {answers[others[0][0]][0].text}"
-    elif not FIRST_LIKELY_YEAR <= key[0].year <= date.today().year + 1 and document.is_receipt:
-        doubt = "Its year is unlikely"
-    elif score == 1 and not document.is_receipt:
-        doubt = "It has no label"
-    elif min(r.score for r in line.regions if re.search(r"\d", r.text)) < MIN_OCR_SCORE:
-        doubt = "It is hard to read"
-    return replace(answer, basis="unchecked", explanation=doubt) if doubt else answer
+        return doubt(answer, f"It may be {places[others[0][0]][0]}")
+    if not FIRST_LIKELY_YEAR <= key[0].year <= date.today().year + 1 and document.is_receipt:
+        return doubt(answer, "Its year is unlikely")
+    if score == 1 and not document.is_receipt:
+        return doubt(answer, "It has no label")
+    if min(r.score for r in line.regions if re.search(r"\d", r.text)) < MIN_OCR_SCORE:
+        return doubt(answer, "It is hard to read")
+    return answer
 
 
 def _find_damaged_date(document: PrintedDocument) -> DerivedAnswer | None:
@@ -356,11 +344,8 @@ def _find_currency(document: PrintedDocument) -> DerivedAnswer | None:
 
 def _find_payment_method(document: PrintedDocument) -> DerivedAnswer | None:
     for each in document.amounts:
-        if (
-            each.role == "paid"
-            and each.value
-            and (m := find_term("payment_methods", each.line.text))
-        ):
-            method = each.line.text[m.start() : m.end()]
+        match = find_term("payment_methods", each.line.text)
+        if match and each.role == "paid" and each.value:
+            method = each.line.text[match.start() : match.end()]
             return DerivedAnswer(method, "quoted", (each.line.source(),), "It labels the payment.")
     return None

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import get_args
 
 from openvlharness.documents.passages import (
     DOCUMENT_REFERENCE,
@@ -26,17 +27,7 @@ MAX_SENTENCE_WORDS = 70
 MAX_SOURCES = 3
 
 NUMERIC: tuple[StatedKind, ...] = ("money", "percent", "measure", "duration", "number")
-ANY_KIND: tuple[StatedKind, ...] = (
-    *NUMERIC,
-    "date",
-    "time",
-    "year",
-    "email",
-    "url",
-    "phone",
-    "code",
-    "name",
-)
+ANY_KIND: tuple[StatedKind, ...] = get_args(StatedKind)
 # A value of these kinds shows what it is, so its sentence need not say so.
 IMPLIED_TERMS = {
     "email": frozenset(search_terms("email e-mail address")),
@@ -121,9 +112,8 @@ class ValueQuery:
         question = POLITE_OPENING.sub("", " ".join(question.split()))
         for form, kinds in QUESTION_FORMS:
             if match := re.match(rf"(?:{form})\b", question, re.IGNORECASE):
-                noun, label = (
-                    search_terms(match.groupdict().get(k, "")) for k in ("noun", "label")
-                )
+                parts = match.groupdict()
+                noun, label = (search_terms(parts.get(name, "")) for name in ("noun", "label"))
                 terms = frozenset(query_terms(question[match.end() :])) - FILLER_TERMS
                 return cls(question, kinds, terms, noun, label) if terms or noun else None
         return None
@@ -174,13 +164,8 @@ def answer_from_quotes(
 
     The answer is `quoted` only if a sentence ties it to every term of the question.
     """
-    sentences = [
-        each
-        for each in sentences
-        if each.kind != "row"
-        and len(each.text.split()) <= MAX_SENTENCE_WORDS
-        and is_prose(each.text)
-    ]
+    sentences = [each for each in sentences if each.kind != "row" and is_prose(each.text)]
+    sentences = [each for each in sentences if len(each.text.split()) <= MAX_SENTENCE_WORDS]
     if query := ValueQuery.parse(question):
         candidates = [each for sentence in sentences for each in _candidates(query, sentence)]
     else:
@@ -219,11 +204,8 @@ def _candidates(query: ValueQuery, sentence: QuotableSentence) -> Iterator[_Cand
         return
     values, asked = list(query.values_in(text)), set(split_words(query.text)[1:])
     for value in values:
-        before, stated, after = (
-            text[: value.start],
-            text[value.start : value.end],
-            text[value.end :],
-        )
+        before, after = text[: value.start], text[value.end :]
+        stated = text[value.start : value.end]
         clause = CLAUSE_BREAK.split(before)[-1], CLAUSE_BREAK.split(after)[0]
         if NEGATION.search(" ".join(clause)):
             continue
@@ -290,11 +272,8 @@ def _is_one_clause(query: ValueQuery, sentence: str, stated: str, head: str, tai
 def _verdicts(question: str, sentence: QuotableSentence) -> Iterator[_Candidate]:
     """Yield "Yes" or "No" if a sentence says what a question asks, and nothing else."""
     question = DOCUMENT_REFERENCE.sub("it", MAY_I.sub("is allowed", question.strip()))
-    if (
-        not YES_OR_NO.match(question)
-        or COMPLEX_QUESTION.search(question)
-        or sentence.kind != "sentence"
-    ):
+    is_simple = YES_OR_NO.match(question) and not COMPLEX_QUESTION.search(question)
+    if not is_simple or sentence.kind != "sentence":
         return
     asked = search_terms(question)
     text, refusals = re.subn(r"(?i)\b(?:prohibited|forbidden)\b", "allowed", sentence.text)

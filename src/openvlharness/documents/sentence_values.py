@@ -93,10 +93,8 @@ def _quantities(sentence: str) -> Iterator[StatedValue]:
         if "(" in sentence[start - 1 : start] and ")" in sentence[start : end + 1]:
             # "thirty (30) days", or an accountant's negative
             spelled = re.search(r"[a-z-]+ \($", sentence[:start]) if kind == "duration" else None
-            start, end = (
-                spelled.start() if spelled else start - 1,
-                end + (sentence[end:][:1] == ")"),
-            )
+            start = spelled.start() if spelled else start - 1
+            end += sentence.startswith(")", end)
         if bound := BOUND.search(sentence, 0, start):
             start = bound.start()
         if rate := RATE.match(sentence, end):

@@ -53,12 +53,8 @@ def page_sentences(page: DocumentPage) -> list[QuotableSentence]:
 
 def plain_sentences(text: str, place: Source) -> list[QuotableSentence]:
     """Split text that has no boxes into sentences, all at one page or time."""
-    paragraphs = [
-        " ".join(part.split()) for part in SHORT_LINE_END.sub("\\g<0>\0", text).split("\0")
-    ]
-    sentences = (
-        part[start:end].strip() for part in paragraphs for start, end in _sentence_spans(part)
-    )
+    parts = [" ".join(part.split()) for part in SHORT_LINE_END.sub("\\g<0>\0", text).split("\0")]
+    sentences = (part[start:end].strip() for part in parts for start, end in _sentence_spans(part))
     return [QuotableSentence(each, replace(place, quote=each)) for each in sentences]
 
 
@@ -98,6 +94,5 @@ def _block_sentences(block: TextBlock, image: Image) -> Iterator[QuotableSentenc
 
 def _sentence_spans(text: str) -> list[tuple[int, int]]:
     ends = [match.end() for match in SENTENCE_BREAK.finditer(text) if match["end"]]
-    return [
-        (start, end) for start, end in pairwise([0, *ends, len(text)]) if text[start:end].strip()
-    ]
+    spans = pairwise([0, *ends, len(text)])
+    return [(start, end) for start, end in spans if text[start:end].strip()]

@@ -41,11 +41,9 @@ def snap_to_print(reply: str, question: str, regions: Sequence[TextRegion]) -> T
         return None
     wanted = [reply, " ".join(said[new[0] : new[-1] + 1])]
     words = [r.slice(*word.span()) for r in regions for word in re.finditer(r"\S+", r.text)]
-    best, best_score = None, MIN_SNAP_SIMILARITY
+    best, best_score, max_words = None, MIN_SNAP_SIMILARITY, min(len(said) + 2, MAX_SNAP_WORDS)
     for start in range(len(words)):
-        for end in range(
-            start + 1, min(len(words), start + len(said) + 2, start + MAX_SNAP_WORDS) + 1
-        ):
+        for end in range(start + 1, min(len(words), start + max_words) + 1):
             text = " ".join(word.text for word in words[start:end])
             score = max(spelling_similarity(letters(text), letters(each)) for each in wanted)
             if score > best_score and set(content_terms(text)) - asked:

@@ -96,9 +96,8 @@ def estimate_slope(regions: Sequence[TextRegion]) -> float:
 
     def pairs_in_line(slope: float) -> int:
         level = np.sort(y - slope * x)
-        return int(
-            (np.searchsorted(level, level + tolerance, "right") - np.arange(len(x)) - 1).sum()
-        )
+        ends = np.searchsorted(level, level + tolerance, "right")
+        return int((ends - np.arange(len(x)) - 1).sum())
 
     best = max(sorted(np.linspace(-MAX_SLOPE, MAX_SLOPE, 121), key=abs), key=pairs_in_line)
     return float(best) if pairs_in_line(best) > 1.2 * pairs_in_line(0) + 4 else 0.0

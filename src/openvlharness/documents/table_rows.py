@@ -9,12 +9,7 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from statistics import mean, median
 
-from openvlharness.documents.table_lines import (
-    CellKind,
-    Fragment,
-    Line,
-    line_middle,
-)
+from openvlharness.documents.table_lines import CellKind, Fragment, Line, line_middle
 from openvlharness.media.detections import enclosing_box
 from openvlharness.media.document import DocumentTable, TableCell
 
@@ -79,50 +74,46 @@ def _text(cell: Line) -> str:
     return re.sub(r"(?<=[a-z])[-\u00ad] (?=[a-z])", "-", text)
 
 
-def _nearest_column(fragment: Fragment, columns: list[Column]) -> int:
+def _span(fragment: Fragment, columns: list[Column]) -> list[int]:
+    """Return the columns under a fragment, or else the nearest one."""
     gaps = [max(c.left - fragment.right, fragment.left - c.right) for c in columns]
-    return gaps.index(min(gaps))
+    return columns_under(fragment, columns) or [gaps.index(min(gaps))]
 
 
 def _place(line: Line, columns: list[Column]) -> Cells:
     """Put each fragment in its column. Text that spans columns goes in the first, a value last."""
     cells: Cells = [[] for _ in columns]
     for fragment in line:
-        under = columns_under(fragment, columns) or [_nearest_column(fragment, columns)]
-        cells[under[-1 if fragment.kind == "amount" else 0]].append(fragment)
+        cells[_span(fragment, columns)[-1 if fragment.kind == "amount" else 0]].append(fragment)
     return cells
 
 
 def _merge_columns(lines: list[Line], columns: list[Column]) -> list[Column]:
     """Merge a heading with the values beside it, as when only the values are right-aligned."""
-    while True:
-        placed = [_place(line, columns) for line in lines]
-        filled = [{n for n, cells in enumerate(placed) if cells[i]} for i in range(len(columns))]
-        first = next(
-            (n for n, line in enumerate(lines) if any(f.kind == "amount" for f in line)), 1
-        )
-        headed = [min(used, default=first) < first for used in filled]
-        candidates = [
-            # Values are to the right of their heading more often than to its left.
-            ((columns[i + 1].left - columns[i].right) * (1 if headed[i] else 3), i)
-            for i in range(len(columns) - 1)
-            if not filled[i] & filled[i + 1]
-            and not (headed[i] and headed[i + 1])
-            and (
-                any(max(filled[j], default=0) < first for j in (i, i + 1))
-                or (
-                    (any(headed) or min(len(filled[i]), len(filled[i + 1])) == 1)
-                    and bool(columns[i].amounts) == bool(columns[i + 1].amounts)
-                    and (any(headed) or not columns[i].amounts)
-                )
-            )
-        ]
-        if not candidates:
-            return columns
-        _, index = min(candidates)
+    while (index := _column_to_merge(lines, columns)) is not None:
         left, right = columns[index : index + 2]
         merged = Column(left.left, right.right, left.amounts + right.amounts)
         columns = [*columns[:index], merged, *columns[index + 2 :]]
+    return columns
+
+
+def _column_to_merge(lines: list[Line], columns: list[Column]) -> int | None:
+    """Return the first of the two closest columns that share no line, and are parts of one."""
+    placed = [_place(line, columns) for line in lines]
+    filled = [{n for n, cells in enumerate(placed) if cells[i]} for i in range(len(columns))]
+    first = next((n for n, line in enumerate(lines) if any(f.kind == "amount" for f in line)), 1)
+    headed = [min(used, default=first) < first for used in filled]
+    gaps = {}
+    for i, (left, right) in enumerate(pairwise(columns)):
+        if filled[i] & filled[i + 1] or (headed[i] and headed[i + 1]):
+            continue
+        is_only_heading = any(max(used, default=0) < first for used in filled[i : i + 2])
+        is_stray = min(map(len, filled[i : i + 2])) == 1 and not left.amounts
+        is_alike = bool(left.amounts) == bool(right.amounts) and (any(headed) or is_stray)
+        if is_only_heading or is_alike:
+            # Values are to the right of their heading more often than to its left.
+            gaps[i] = (right.left - left.right) * (1 if headed[i] else 3)
+    return min(gaps, key=gaps.__getitem__, default=None)
 
 
 def _column_kind(placed: list[Cells], index: int) -> CellKind:
@@ -160,23 +151,18 @@ def _count_header_lines(placed: list[Cells], kinds: list[CellKind]) -> int:
 def _header(lines: list[Line], columns: list[Column]) -> Cells:
     """Stack the header's lines. An upper heading that is centred over columns heads them all."""
     cells: Cells = [[] for _ in columns]
+    has_repeats = len({fragment.text for fragment in lines[-1]}) < len(lines[-1])
     for number, line in enumerate(lines):
-        spans = [columns_under(f, columns) or [_nearest_column(f, columns)] for f in line]
+        spans = [_span(fragment, columns) for fragment in line]
         taken = {0, *(index for span in spans for index in span)}
+        is_group = number + 1 < len(lines) and 2 * len(line) <= len(lines[-1])
         for fragment, span in zip(line, spans, strict=True):
-            is_group = number + 1 < len(lines) and 2 * len(line) <= len(lines[-1])
-            if is_group and (
-                len(span) > 1 or _repeats(lines[-1]) or not columns_under(fragment, columns)
-            ):
+            if is_group and (has_repeats or len(columns_under(fragment, columns)) != 1):
                 span = _centred_span(fragment, span, taken, columns)
                 taken.update(span)
             for index in span:
                 cells[index].append(fragment)
     return cells
-
-
-def _repeats(line: Line) -> bool:
-    return len({fragment.text for fragment in line}) < len(line)
 
 
 def _centred_span(
@@ -319,7 +305,6 @@ def _row_cells(row: Cells, columns: list[Column], slope: float) -> tuple[TableCe
     for cell, column in zip(row, columns, strict=True):
         dx, dy = -slope * (top + bottom) / 2, slope * (column.left + column.right) / 2
         empty = (column.left + dx, top + dy, column.right + dx, bottom + dy)
-        cells.append(
-            TableCell(_text(cell), enclosing_box(f.region for f in cell) if cell else empty)
-        )
+        box = enclosing_box(fragment.region for fragment in cell) if cell else empty
+        cells.append(TableCell(_text(cell), box))
     return tuple(cells)

@@ -158,11 +158,8 @@ class _TableRegion:
             is_note = len(line) < 3 and _NOTE.search(" ".join(f.text for f in line))
             if is_note and not _values(line[1:]):
                 break
-            follows_total = (
-                step > 0
-                and is_total(previous[0].text)
-                and not any(f.kind in ("amount", "blank") for f in line)
-            )
+            has_amount = any(f.kind in ("amount", "blank") for f in line)
+            follows_total = step > 0 and is_total(previous[0].text) and not has_amount
             if follows_total and (len(line) > 1 or line[0].text.count(" ") > 4):
                 break  # the next table's header or introduction
             if step < 0 and not pending and self._is_heading(previous):
@@ -189,17 +186,10 @@ class _TableRegion:
 
     def _with_outer_cells(self, within: Line, line: Line) -> Line:
         """Add the cells of a line that lie beside the known columns and level with the rest."""
-        middle = line_middle(within)
-        return [
-            fragment
-            for fragment in line
-            if fragment in within
-            or (
-                len(within) > 1
-                and not fragment.prose
-                and abs(fragment.middle - middle) < 0.3 * self.height
-            )
-        ]
+        if len(within) < 2:
+            return within
+        middle, reach = line_middle(within), 0.3 * self.height
+        return [f for f in line if f in within or (not f.prose and abs(f.middle - middle) < reach)]
 
     def _max_distance(self, line: Line) -> float:
         """How many text heights may lie between a line's centre and that of the line before."""
@@ -226,10 +216,8 @@ class _TableRegion:
             if not (line := self.within(self.lines[index])):
                 continue
             spans = [len(columns_under(fragment, self.columns)) for fragment in line]
-            is_centred = (
-                abs(line[0].left + line[-1].right - self.columns[0].left - self.columns[-1].right)
-                < 4 * self.height
-            )
+            offset = line[0].left + line[-1].right - self.columns[0].left - self.columns[-1].right
+            is_centred = abs(offset) < 4 * self.height
             is_title = len(line) == 1 and (line[0].left < self.columns[0].right or is_centred)
             limit = 2.2 if max(spans) > 1 or (self._fits(line) and len(line) > 1) else 1.6
             if (
@@ -265,9 +253,8 @@ class _TableRegion:
         # A centred heading may lie wholly to the left of its right-aligned amounts.
         gaps = [f for f in line if f.kind != "amount" and not columns_under(f, self.columns)]
         over_values = any(f.kind in ("amount", "blank") and columns_under(f, columns) for f in line)
-        is_one_year = (
-            sum(f.kind == "year" for f in line) == 1 and line[0].left < self.columns[0].right
-        )
+        has_label = line[0].left < self.columns[0].right
+        is_one_year = has_label and sum(f.kind == "year" for f in line) == 1
         return (
             len(line) > 1
             and not over_values

@@ -298,10 +298,11 @@ def _sample(texts: Mapping[Image, PageText]) -> str:
 
 def _same_script(phrase: str, text: str) -> bool:
     """Whether most of a text is in a phrase's script. If not, a name would be spelt otherwise."""
-    scripts = Counter(
-        unicodedata.name(c, "").partition(" ")[0] for c in text[:20_000] if c.isalpha()
-    )
-    own = {unicodedata.name(c, "").partition(" ")[0] for c in phrase if c.isalpha()}
+
+    def scripts_of(text: str) -> Counter[str]:
+        return Counter(unicodedata.name(c, "").partition(" ")[0] for c in text if c.isalpha())
+
+    own, scripts = scripts_of(phrase), scripts_of(text[:20_000])
     return not own or 2 * sum(scripts[script] for script in own) > scripts.total()
 
 

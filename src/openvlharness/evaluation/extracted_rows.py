@@ -66,9 +66,8 @@ def typed_value(part: SchemaField | SchemaRecord, value: Any) -> Any:
         given = value if isinstance(value, dict) else {}
         return {name: typed_value(each, given.get(name)) for name, each in part.fields.items()}
     if part.is_list:
-        return [
-            typed_value(part.item or replace(part, is_list=False), item) for item in value or ()
-        ]
+        item_part = part.item or replace(part, is_list=False)
+        return [typed_value(item_part, item) for item in value or ()]
     with suppress(ValueError, TypeError, ArithmeticError):  # None, or another type of a union
         if part.schema.get("format") == "date":
             return date.fromisoformat(value)
@@ -99,8 +98,8 @@ def _settle_row(
 ) -> ExtractedRow:
     for path, each, printed, _ in list(_numeric_dates(row)):
         orders: Counter[DateOrder] = Counter()
-        for (usual, order), count in votes.items() if each.ambiguous else ():
-            if len({usual, each.usual_date_order} - {None}) < 2:
+        for (usual, order), count in votes.items():
+            if each.ambiguous and len({usual, each.usual_date_order} - {None}) < 2:
                 orders[order] += count
         for order in (o for o in orders if orders[o] >= MIN_DATE_ORDER_SHARE * orders.total()):
             why = f"The other files have the {order.replace('_', ' ')}."
@@ -173,12 +172,11 @@ def _to_table(records: Sequence[Json]) -> Iterator[list[SheetCell]]:
     flat = [{"file": None} | dict(_flatten(record)) for record in records]
     yield from (list[SheetCell](record) for record in flat[:1])
     for record in flat:
-        yield [
-            (to_json(with_floats(cell)).decode() if cell else None)
-            if isinstance(cell, list)
-            else cell
-            for cell in record.values()
-        ]
+        yield [_list_cell(cell) if isinstance(cell, list) else cell for cell in record.values()]
+
+
+def _list_cell(items: list[Any]) -> str | None:
+    return to_json(with_floats(items)).decode() if items else None
 
 
 def cell_text(cell: SheetCell) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from contextlib import suppress
 
 import numpy as np
 
@@ -40,12 +41,10 @@ def encode_clip(video: Video, moment: float) -> bytes:
 def _samples(sound: SoundTrack, start: float, seconds: float) -> Samples:
     first, last = round(start * SAMPLE_RATE), round((start + seconds) * SAMPLE_RATE)
     pieces, position = [np.zeros(0, np.float32)], 0
-    try:
+    with suppress(MediaError):  # its pictures still play
         for piece in sound.samples([]):
             if position + len(piece) > first:
                 pieces.append(piece[max(0, first - position) : last - position])
             if (position := position + len(piece)) >= last:
                 break
-    except MediaError:  # its pictures still play
-        pass
     return np.concatenate(pieces)

@@ -17,7 +17,7 @@ from PIL import ImageCms
 Floats = NDArray[np.floating[Any]]
 
 # Code points of ITU-T H.273, which video, AVIF, HEIC and PNG all use.
-BT709, BT2020, DCI_P3, DISPLAY_P3 = 1, 9, 11, 12
+BT2020, DCI_P3, DISPLAY_P3 = 9, 11, 12
 UNSPECIFIED, LINEAR, PQ, HLG = 2, 8, 16, 18
 # From linear light in these primaries to linear light in sRGB's.
 _P3_TO_SRGB = ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0982))

@@ -24,8 +24,9 @@ from openvlharness.media.display import (
     upright_rgb,
     upright_size,
 )
-from openvlharness.media.image import Image, ImageOrigin, PixelCache, content_id
+from openvlharness.media.image import Image, ImageOrigin, content_id
 from openvlharness.media.pdf import PdfFile, PdfPage
+from openvlharness.media.pixel_cache import PixelCache
 
 # Pillow reads more, but some of its plug-ins run other programs or accept almost any bytes.
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")

@@ -160,7 +160,7 @@ def map_boxes(value: Boxed, move: Callable[[Box], Box]) -> Boxed:
     def moved(part: Any) -> Any:
         if isinstance(part, tuple):
             return tuple(map(moved, part))
-        if isinstance(part, Image | type) or not is_dataclass(part):
+        if isinstance(part, Image) or not is_dataclass(part) or isinstance(part, type):
             return part
         items = vars(part).items()
         return replace(part, **{k: move(v) if k == "box" else moved(v) for k, v in items})

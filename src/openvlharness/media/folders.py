@@ -56,9 +56,8 @@ def expand_folder(source: object, notices: list[str]) -> list[object]:
     if len(videos) == len(paths):
         raise InputError(f"{source}: it holds only videos; name those to ask about")
     if videos:
-        notices.append(
-            f"Skipped {pluralize(len(videos), 'video')} in {source}; name one to use it."
-        )
+        count = pluralize(len(videos), "video")
+        notices.append(f"Skipped {count} in {source}; name one to use it.")
     return [path for path in paths if path not in videos]
 
 

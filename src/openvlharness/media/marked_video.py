@@ -38,10 +38,8 @@ def write_marked_video(
                 draw.line(line, "white", unit // 6)
             for number, (visits, boxes) in enumerate(paths, 1):
                 if any(first - 0.01 <= time <= last + 0.01 for first, last in visits):
-                    box = [
-                        float(np.interp(time, [*boxes], s))
-                        for s in zip(*boxes.values(), strict=True)
-                    ]
+                    edges = zip(*boxes.values(), strict=True)
+                    box = [float(np.interp(time, [*boxes], edge)) for edge in edges]
                     color = PALETTE[(number - 1) % len(PALETTE)]
                     draw.rectangle(box, outline=color, width=unit // 6)
                     corner = box[0] + unit / 3, box[1] + unit / 6

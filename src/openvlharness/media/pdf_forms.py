@@ -39,11 +39,9 @@ def read_annotations(objects: PageObjects) -> Annotations:
         if not box_areas(pixels := clip_boxes(pixels, objects.size).round(1))[0]:
             continue
         box, subtype = tuple(pixels[0].tolist()), pdfium.FPDFAnnot_GetSubtype(annotation)
-        if subtype == pdfium.FPDF_ANNOT_WIDGET and (value := _field_value(form, annotation)):
+        if value := _field_value(form, annotation) if subtype == pdfium.FPDF_ANNOT_WIDGET else "":
             values.append(TextRegion(value, box, 1.0))
-        elif subtype in (pdfium.FPDF_ANNOT_FREETEXT, pdfium.FPDF_ANNOT_STAMP) or (
-            subtype == pdfium.FPDF_ANNOT_WIDGET and value is None
-        ):
+        elif value is None or subtype in (pdfium.FPDF_ANNOT_FREETEXT, pdfium.FPDF_ANNOT_STAMP):
             pictures.append(box)
     return Annotations(tuple(values), tuple(pictures))
 

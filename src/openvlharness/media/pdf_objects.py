@@ -19,6 +19,7 @@ from openvlharness.media.geometry import (
     as_boxes,
     box_areas,
     clip_boxes,
+    union,
 )
 
 SUBPIXELS = 64  # PDFium converts to whole pixels, so it is given a larger page
@@ -60,10 +61,8 @@ class PageObjects:
         boxes = self._pictures + ([outlines] if len(outlines) >= MIN_OUTLINES else [])
         found = clip_boxes(np.concatenate([as_boxes([]), *boxes]), self.size)
         areas = merge_boxes(found[box_areas(found) > 0], MIN_PICTURE_SIDE)
-        sides = areas[:, 2:] - areas[:, :2]
-        is_large = (sides.min(axis=1) >= MIN_PICTURE_SIDE) & (
-            sides.max(axis=1) >= 4 * MIN_PICTURE_SIDE  # and not a bullet or an icon
-        )
+        short, long = np.sort(areas[:, 2:] - areas[:, :2], axis=1).T
+        is_large = (short >= MIN_PICTURE_SIDE) & (long >= 4 * MIN_PICTURE_SIDE)  # not an icon
         return list(map(tuple, areas[is_large].tolist()))
 
     def _add(self, objects: Iterable[Any], matrix: Boxes, depth: int) -> None:
@@ -99,13 +98,11 @@ def text_hidden(texts: Sequence[Any]) -> Iterator[None]:
 def merge_boxes(boxes: Boxes, gap: float) -> Boxes:
     """Replace boxes that lie within `gap` of each other by the box that encloses them."""
     merged = as_boxes([])
-    for first in boxes:
-        box = first
+    for box in boxes:
         while (
             near := ((merged[:, :2] <= box[2:] + gap) & (box[:2] - gap <= merged[:, 2:])).all(1)
         ).any():
-            group, merged = np.vstack([merged[near], box]), merged[~near]
-            box = np.concatenate([group[:, :2].min(axis=0), group[:, 2:].max(axis=0)])
+            box, merged = np.array(union([*merged[near], box])), merged[~near]
         merged = np.vstack([merged, box])
     return merged
 

@@ -8,6 +8,7 @@ import wave
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,24 +22,12 @@ from openvlharness.base.text import Json
 from openvlharness.media.geometry import Size
 
 if TYPE_CHECKING:
-    from av.audio.stream import AudioStream
+    from av.audio.frame import AudioFrame
 
 Samples = NDArray[np.float32]
 
 SAMPLE_RATE = 16_000
-SOUND_SUFFIXES = (
-    ".wav",
-    ".mp3",
-    ".m4a",
-    ".m4b",
-    ".flac",
-    ".ogg",
-    ".oga",
-    ".opus",
-    ".aac",
-    ".mka",
-    ".wma",
-)
+SOUND_SUFFIXES = tuple(".wav .mp3 .m4a .m4b .flac .ogg .oga .opus .aac .mka .wma".split())
 SOUND_SIGNATURES = re.compile(
     rb"RIFF....WAVE|RF64|fLaC|ID3[\2-\4]|\xff[\xe2\xe3\xf0-\xf3\xf9-\xfb]", re.DOTALL
 )
@@ -74,6 +63,13 @@ def open_with_pyav(source: Path | bytes, name: str) -> Iterator[Any]:
         yield container
 
 
+def default_stream(streams: Sequence[Any]) -> Any:
+    """Return the one of a file's video or sound streams that a player plays."""
+    from av.stream import Disposition
+
+    return next((s for s in streams if s.disposition & Disposition.default), streams[0])
+
+
 @dataclass(frozen=True)
 class SoundTrack:
     """The sound of a video or of a sound file. Of several tracks, it is the one a player plays."""
@@ -91,50 +87,51 @@ class SoundTrack:
         """
         import av
 
-        position, damaged = 0, False
+        position, errors = 0, list[Exception]()
         try:
             with open_with_pyav(self.source, self.name) as container:
-                stream, origin = self._select(container), (container.start_time or 0) / 1e6
-                resampler, layout = None, None
-                for packet in container.demux(stream):
-                    try:
-                        frames = packet.decode()
-                    except av.FFmpegError:
-                        damaged = True
-                        continue
+                origin = (container.start_time or 0) / 1e6
+                # Joined files may change their format midway, which needs a new resampler.
+                for _, frames in groupby(self._frames(container, errors), _sample_format):
+                    resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE)
                     for frame in frames:
-                        gap = min(
-                            (frame.time or 0) - origin - position / SAMPLE_RATE, MAX_GAP_SECONDS
-                        )
-                        missing = round(gap * SAMPLE_RATE) if gap > MIN_GAP_SECONDS else 0
-                        for start in range(0, missing, SAMPLE_RATE):
-                            yield np.zeros(min(SAMPLE_RATE, missing - start), np.float32)
-                        position += missing
-                        current = frame.format.name, frame.layout.name, frame.sample_rate
-                        if resampler is None or layout != current:  # joined files may change it
-                            resampler, layout = (
-                                av.AudioResampler("flt", "mono", SAMPLE_RATE),
-                                current,
-                            )
-                        for piece in resampler.resample(frame):
-                            position += piece.samples
-                            yield np.nan_to_num(np.asarray(piece.to_ndarray()[0], np.float32))
+                        gap = (frame.time or 0) - origin - position / SAMPLE_RATE
+                        sound = (piece.to_ndarray()[0] for piece in resampler.resample(frame))
+                        for piece in chain(_silence(gap), sound):
+                            position += len(piece)
+                            yield np.nan_to_num(np.asarray(piece, np.float32))
         except MediaError:
             raise
-        except (av.FFmpegError, ValueError, OSError):
-            damaged = True
-        if damaged and not position:
+        except (av.FFmpegError, ValueError, OSError) as error:
+            errors.append(error)
+        if errors and not position:
             raise MediaError(f"{self.name}: its sound is damaged; copy or download it again")
-        problems += [f"{self.name}: part of its sound is damaged, and was not heard"] * damaged
+        if errors:
+            problems.append(f"{self.name}: part of its sound is damaged, and was not heard")
 
-    def _select(self, container: Any) -> AudioStream:
-        from av.stream import Disposition
+    def _frames(self, container: Any, errors: list[Exception]) -> Iterator[AudioFrame]:
+        """Decode the track, and add the error of each packet that is skipped to `errors`."""
+        import av
 
-        streams: Sequence[AudioStream] = container.streams.audio
-        stream = next((s for s in streams if s.disposition & Disposition.default), streams[0])
+        stream = default_stream(container.streams.audio)
         if stream.codec_context is None:
             raise MediaError(f"{self.name}: its sound codec is unknown here; convert it to AAC")
-        return stream
+        for packet in container.demux(stream):
+            try:
+                yield from packet.decode()
+            except av.FFmpegError as error:
+                errors.append(error.with_traceback(None))
+
+
+def _sample_format(frame: AudioFrame) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
+
+
+def _silence(gap: float) -> Iterator[Samples]:
+    """Yield the silence that fills a gap between two packets, a second at a time."""
+    count = round(min(gap, MAX_GAP_SECONDS) * SAMPLE_RATE) if gap > MIN_GAP_SECONDS else 0
+    for start in range(0, count, SAMPLE_RATE):
+        yield np.zeros(min(SAMPLE_RATE, count - start), np.float32)
 
 
 class SoundOnly:

@@ -27,7 +27,8 @@ from openvlharness.base.errors import (
 from openvlharness.base.files import read_bytes
 from openvlharness.base.text import is_web_url, replace_surrogates
 from openvlharness.media.decode import PageSelection, decode_image, image_from_pil, read_pages
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video import Video
 from openvlharness.media.video_file import HEAD_BYTES, VIDEO_SUFFIXES, is_video, open_video
 
@@ -75,7 +76,7 @@ async def load_images_from_url(
 ) -> list[Image]:
     """Download an image or document. Unless `trusted`, the URL may reach only public addresses."""
     data, name = await _download(url, trusted)
-    return await asyncio.to_thread(_images_from_bytes, data, name, cache, pages)
+    return await asyncio.to_thread(_open_images, data, name, cache, pages)
 
 
 async def load_video(
@@ -100,12 +101,8 @@ async def load_media_source(
         return [source]
     if not isinstance(source, str | bytes | os.PathLike):
         return await load_images(source, cache, pages)
-    if isinstance(source, str) and is_web_url(source):
-        content, name = await _resolve_source(source, "image", trusted)
-        return await asyncio.to_thread(open_media_source, content, name, cache, pages)
-    return await asyncio.to_thread(
-        lambda: open_media_source(*_resolve_local_source(source, "image"), cache, pages)
-    )
+    content, name = await _resolve_source(source, "image", trusted)
+    return await asyncio.to_thread(open_media_source, content, name, cache, pages)
 
 
 async def _resolve_source(
@@ -154,7 +151,7 @@ def open_media_source(
     if is_video(read_head(content)):
         return [open_video(content, name, cache)]
     try:
-        return _images_from_bytes(_read_all(content), name, cache, pages)
+        return _open_images(content, name, cache, pages)
     except MediaError:
         if not name.lower().endswith(VIDEO_SUFFIXES):
             raise
@@ -172,24 +169,18 @@ def read_head(content: Path | bytes) -> bytes:
     return b""
 
 
-def _read_all(content: Path | bytes) -> bytes:
-    if isinstance(content, bytes):
-        return content
-    return read_bytes(content, MAX_FILE_BYTES, MediaError)
-
-
 def _load_local(source: MediaSource, cache: PixelCache, pages: PageSelection) -> list[Image]:
     if isinstance(source, Image):
         return [source]
     if isinstance(source, PIL.Image):
         return [image_from_pil(source, "image", cache)]
-    content, name = _resolve_local_source(source, "image")
-    return _images_from_bytes(_read_all(content), name, cache, pages)
+    return _open_images(*_resolve_local_source(source, "image"), cache, pages)
 
 
-def _images_from_bytes(
-    data: bytes, name: str, cache: PixelCache, pages: PageSelection
+def _open_images(
+    content: Path | bytes, name: str, cache: PixelCache, pages: PageSelection
 ) -> list[Image]:
+    data = read_bytes(content, MAX_FILE_BYTES, MediaError) if isinstance(content, Path) else content
     name = replace_surrogates(name)  # file names need not be valid Unicode
     if not data:
         raise MediaError(f"{name}: it is empty")

@@ -91,6 +91,8 @@ def tiff_pages(data: bytes) -> list[TiffPageImage]:
         if page.imagewidth and not page.is_mask
     ]
     _check_not_truncated(file, data)
+    if not images:
+        raise ValueError("it holds no image")
     viewable = [image for image in images if image[1].photometric not in CAMERA_RAW]
     largest = sorted(viewable, key=lambda image: image[1].imagewidth)[-1:]
     if len(viewable) < len(images):
@@ -104,8 +106,6 @@ def tiff_pages(data: bytes) -> list[TiffPageImage]:
         for number, page, parent in viewable
         if not page.is_reduced and (page is parent or parent.is_reduced)
     ]
-    if not viewable:
-        raise ValueError("it holds no image")
     return [TiffPageImage(data, *image) for image in pages or largest]
 
 

@@ -7,6 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -23,8 +24,8 @@ from openvlharness.media.decode import LOSSY_FORMATS, open_image_file
 from openvlharness.media.detections import Detections, RleMask
 from openvlharness.media.display import upright_rgb, upright_size
 from openvlharness.media.geometry import Box, Boxes, Size, as_boxes, scale_size
-from openvlharness.media.image import Image, ImageOrigin, PixelCache, content_id
-from openvlharness.media.pixel_cache import BYTES_PER_PIXEL
+from openvlharness.media.image import Image, ImageOrigin, content_id
+from openvlharness.media.pixel_cache import BYTES_PER_PIXEL, PixelCache
 from openvlharness.media.sound import SoundOnly, SoundTrack
 from openvlharness.media.video_settings import VideoSettings
 
@@ -266,7 +267,7 @@ class ImageSequence:
         if isinstance(image := self._images[index], Image):
             return image.size, image.lossy
         if index not in self._frame_infos:
-            with open_image_file(_read_image_file(image), str(image)) as file:
+            with _open_frame(image) as file:
                 self._frame_infos[index] = upright_size(file), file.format in LOSSY_FORMATS
         return self._frame_infos[index]
 
@@ -275,13 +276,13 @@ class ImageSequence:
             if isinstance(image := self._images[index], Image):
                 yield image.pixels()
                 continue
-            with open_image_file(_read_image_file(image), str(image)) as file:
+            with _open_frame(image) as file:
                 pixels = upright_rgb(file)
             yield pixels
 
 
-def _read_image_file(path: Path) -> bytes:
-    return read_bytes(path, MAX_FILE_BYTES, MediaError)
+def _open_frame(path: Path) -> AbstractContextManager[PIL.Image]:
+    return open_image_file(read_bytes(path, MAX_FILE_BYTES, MediaError), str(path))
 
 
 def _digest(path: Path) -> str:
@@ -344,9 +345,8 @@ class ObjectTrack:
     def typical_frame(self) -> int:
         """The frame in which its box has the usual shape, and so shows all of it."""
         sides = self.boxes[:, 2:] - self.boxes[:, :2]
-        return sorted(self.observations)[
-            int(np.abs(sides - np.median(sides, axis=0)).sum(axis=1).argmin())
-        ]
+        deviations = np.abs(sides - np.median(sides, axis=0)).sum(axis=1)
+        return sorted(self.observations)[int(deviations.argmin())]
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,13 +28,15 @@ from openvlharness.base.text import one_line, replace_surrogates
 from openvlharness.media.color import ColorSpace
 from openvlharness.media.display import DISPLAY_VERSION, flatten
 from openvlharness.media.geometry import Size
-from openvlharness.media.image import PixelCache, content_id
+from openvlharness.media.image import content_id
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sound import (
     SAMPLE_RATE,
     SOUND_SIGNATURES,
     SOUND_SUFFIXES,
     SoundOnly,
     SoundTrack,
+    default_stream,
     import_pyav,
     open_with_pyav,
 )
@@ -228,13 +230,13 @@ def _select_video_stream(container: InputContainer, name: str) -> VideoStream:
     from av.stream import Disposition
 
     streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-    if not streams and not container.streams:
+    if not container.streams:
         raise truncated_video_error(name)
     if not streams and (tracks := len(container.streams.audio)):
         raise SoundOnlyError(name, (container.duration or 0) / MICROSECONDS, tracks)
     if not streams:
         raise MediaError(f"{name}: it has neither pictures nor sound")
-    stream = next((s for s in streams if s.disposition & Disposition.default), streams[0])
+    stream: VideoStream = default_stream(streams)
     if stream.codec_context is None:
         raise MediaError(f"{name}: its video codec is unknown here; convert it to H.264")
     if stream.width * stream.height > MAX_VIDEO_PIXELS:

@@ -13,7 +13,8 @@ from openvlharness.base.text import one_line, pluralize
 from openvlharness.media.cameras import DepthMap
 from openvlharness.media.detections import Detections, Transcript
 from openvlharness.media.geometry import BoxFormat
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video import Video
 from openvlharness.memory.images import ImageMemory, base_name
 from openvlharness.memory.urls import UrlMemory

@@ -10,7 +10,8 @@ from itertools import groupby
 from openvlharness.base.errors import MediaError, ToolError
 from openvlharness.base.text import is_web_url, one_line
 from openvlharness.media.geometry import BoxFormat, as_boxes
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import is_data_url, load_images, load_images_from_url
 
 USER_INPUT = "user_input"

@@ -15,7 +15,8 @@ from openvlharness.base.schemas import format_validation_errors
 from openvlharness.base.text import Json, is_web_url
 from openvlharness.config.documents import sanitize_mapping
 from openvlharness.context import SamplingOptions
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import is_data_url, load_images, load_images_from_url, load_video
 from openvlharness.media.video import Video
 from openvlharness.media.video_settings import DEFAULT_KEY_FRAMES

@@ -41,7 +41,7 @@ from openvlharness.config.validation import validate_as
 from openvlharness.context import Context
 from openvlharness.media.decode import image_from_pil
 from openvlharness.media.detections import Detections
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.runtime import Runtime
 from openvlharness.services.serving import RequestQueue, constant_handler, create_app, json_response
 from openvlharness.services.worker_requests import (

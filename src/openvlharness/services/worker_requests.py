@@ -32,7 +32,8 @@ from openvlharness.context import Context
 from openvlharness.media.cameras import COLORMAPS, MAX_VIEWS, Colormap
 from openvlharness.media.decode import decode_image
 from openvlharness.media.geometry import Box
-from openvlharness.media.image import Image, PixelCache, content_id
+from openvlharness.media.image import Image, content_id
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.scene import Matrix, as_intrinsics
 from openvlharness.media.sources import is_data_url
 from openvlharness.media.video import ObjectPrompt, Video

@@ -25,10 +25,10 @@ from openvlharness.media.image import (
     EncodedImage,
     Image,
     ImageLimits,
-    PixelCache,
     save_to_bytes,
     sniff_mime_type,
 )
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video import sample_evenly
 from openvlharness.trajectory.events import (
     CodeExecuted,

@@ -10,7 +10,8 @@ from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections, RleMask
 from openvlharness.media.geometry import as_boxes, box_areas, clip_boxes
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
 
 PHONE = 4000, 3000  # its tiles are 1600 by 1200, and start every 1200 and 900

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import load_video
 from tests.support.workers import extrinsics_matrix
 
@@ -141,7 +141,7 @@ import asyncio, sys
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 photo = decode_image(open(sys.argv[1], "rb").read(), "photo", PixelCache())
 views = [photo.crop((n, n, 500, 500)) for n in range(12)]
 asyncio.run(ColmapPoseEstimator().locate(views, Context()))

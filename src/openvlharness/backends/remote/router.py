@@ -34,7 +34,8 @@ from openvlharness.base.http import (
 from openvlharness.base.schemas import format_validation_errors
 from openvlharness.base.text import Json, one_line
 from openvlharness.context import Context
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import is_data_url, load_images
 from openvlharness.trajectory.events import ModelCalled, ModelReplied, NoteRecorded, TrajectoryEvent
 

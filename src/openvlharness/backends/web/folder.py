@@ -39,7 +39,8 @@ from openvlharness.base.text import pluralize, replace_surrogates
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image, open_image_file
 from openvlharness.media.display import upright_rgb
-from openvlharness.media.image import Image, PixelCache, content_id
+from openvlharness.media.image import Image, content_id
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import IMAGE_SUFFIXES
 from openvlharness.trajectory.events import ProgressUpdated
 

@@ -25,7 +25,7 @@ from openvlharness.documents.table_query.grammar import (
 from openvlharness.documents.table_query.questions import QuestionParser
 from openvlharness.documents.table_query.tokens import RANKS, read_question
 from openvlharness.media.document import DocumentPage
-from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
+from openvlharness.trajectory.sources import Basis, DerivedAnswer
 
 NAME_PART = re.compile(r"\b(?:first|last) name\b", re.IGNORECASE)
 IN_WHOLE_UNITS = re.compile(r"\bin (?:dollars|euros|pounds|yen|usd|eur|gbp)\b", re.IGNORECASE)
@@ -130,13 +130,7 @@ class _AnswerWriter:
             explanation = f"The table's cell for {name!r} under {data.headings[column]!r} is empty."
         if doubts:
             basis, explanation = "unchecked", f"{explanation} But {doubts[0]}."
-        sources = tuple(
-            Source.in_image(
-                data.images[row], cell.box, None if cell.estimated else cell.text or None
-            )
-            for row, column in cells
-            for cell in [data.table.rows[row][column]]
-        )
+        sources = tuple(data.source(row, column) for row, column in cells)
         return DerivedAnswer(text, basis, sources, explanation)
 
     def _text(self) -> str:
@@ -225,6 +219,8 @@ class _AnswerWriter:
         expression, values = self.query.expression, self.values
         texts = [self._format(value) for value in values]
         if isinstance(expression, Selection):
+            if not expression.mentions:
+                raise UnsupportedQuery
             # Several cells are an answer only if each was named, as in "the prices of A and B".
             axes = Counter(mention.axis for mention in expression.mentions)
             is_range = any(m.is_range or m.negated for m in expression.mentions)
@@ -232,8 +228,6 @@ class _AnswerWriter:
                 raise UnsupportedQuery
             if len(values) > 1 and self.data.is_chart:
                 self.evaluator.doubts.append("the question may mean their sum")
-            if not expression.mentions:
-                raise UnsupportedQuery
         elif isinstance(expression, Pick | Calculation) and getattr(expression, "count", 1) == 1:
             texts = list(dict.fromkeys(texts))
             if len(texts) > 1:
@@ -243,7 +237,8 @@ class _AnswerWriter:
     def _format(self, value: TableValue) -> str:
         """Write a value as its cells are written."""
         data = self.data
-        texts = [data.texts[row][column] for row, column in value.cells]
+        if not (texts := [data.texts[row][column] for row, column in value.cells]):
+            raise UnsupportedQuery  # arithmetic on the question's own numbers
         if value.tolerance > MAX_RELATIVE_TOLERANCE * abs(value.number or Decimal(0)):
             self.evaluator.doubts.append("the axis cannot be read that closely")
         about = "about " if value.tolerance else ""

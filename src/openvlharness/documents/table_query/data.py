@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from decimal import Decimal
 from functools import cache, cached_property
+from itertools import product
 from typing import Any
 
 from openvlharness.base.dates import ENGLISH_MONTH, DateOrder, infer_date_order, parse_date
@@ -15,6 +16,7 @@ from openvlharness.base.quantities import Quantity, parse_quantity
 from openvlharness.documents.receipt_terms import item_part
 from openvlharness.documents.table_lines import cell_kind, is_total
 from openvlharness.documents.table_query.continuations import JoinedTable
+from openvlharness.trajectory.sources import Source
 
 Axis = int
 """What a label selects by: the index of a column of labels, `HEADER` or `SECTION`."""
@@ -116,12 +118,8 @@ class TableData:
     @cached_property
     def name_column(self) -> Axis:
         """The column that names the rows: the first one of words."""
-        is_words = {
-            column: 2 * sum(cell_kind(row[column]) == "text" for row in self.texts)
-            > len(self.texts)
-            for column in self.label_columns
-        }
-        return max(is_words, key=is_words.__getitem__)
+        kinds = {c: [cell_kind(row[c]) for row in self.texts] for c in self.label_columns}
+        return max(kinds, key=lambda column: 2 * kinds[column].count("text") > len(self.texts))
 
     @cached_property
     def periods(self) -> dict[Axis, dict[int, Period]]:
@@ -194,11 +192,8 @@ class TableData:
     @cached_property
     def quantities(self) -> dict[tuple[int, int], Quantity]:
         """The number in each cell that has one, by row and column."""
-        texts = {
-            (r, c): row[c].strip("*†‡~ ")
-            for r, row in enumerate(self.texts)
-            for c in self.value_columns
-        }
+        cells = product(range(len(self.texts)), self.value_columns)
+        texts = {(row, column): self.texts[row][column].strip("*†‡~ ") for row, column in cells}
         if any(re.search(r"\d,\d\d?(?![\d,])", text) for text in texts.values()):  # decimal commas
             texts = {at: re.sub(r"\.(?=\d{3})", "", text) for at, text in texts.items()}
             texts = {at: text.replace(",", ".") for at, text in texts.items()}
@@ -220,6 +215,12 @@ class TableData:
     def value(self, row: int, column: int) -> Decimal | None:
         quantity = self.quantities.get((row, column))
         return quantity.value / self.cell_scale if quantity else None
+
+    def source(self, row: int, column: int) -> Source:
+        """Return a cell as a source. An estimate is not printed, so it has no quote."""
+        cell = self.table.rows[row][column]
+        quote = None if cell.estimated else cell.text or None
+        return Source.in_image(self.images[row], cell.box, quote)
 
     def is_percent(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
         """Return whether some cells are percentages. Often only the first row has the sign."""

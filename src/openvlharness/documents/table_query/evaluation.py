@@ -135,15 +135,9 @@ class QueryEvaluator:
         columns = [c for c in data.value_columns if c in (named_columns or data.series)]
         columns = [c for c in columns or [data.name_column] if c not in excluded[True]]
         rows = set.intersection(*named.values()) if named else set(data.body)
-        rows = (
-            (rows & set(data.body) or rows)
-            if len(rows) > 1
-            and (
-                SECTION in named
-                or any(len(m.indices) > 1 for m in selection.mentions if m.axis != HEADER)
-            )
-            else rows
-        )
+        is_group = any(len(m.indices) > 1 for m in selection.mentions if m.axis != HEADER)
+        if len(rows) > 1 and (is_group or SECTION in named):  # without the group's total
+            rows = rows & set(data.body) or rows
         rows -= excluded[False]
         is_range = any(m.is_range and m.axis != HEADER for m in selection.mentions)
         self.needs_all_rows |= not named or is_range or (len(rows) != 1 and not data.is_chart)
@@ -154,16 +148,11 @@ class QueryEvaluator:
         values = [self.cell(r, c) for r in sorted(rows) for c in columns if (r, c) not in taken]
         is_vague = len(columns) > sum(mention.axis == HEADER for mention in selection.mentions)
         if len(columns) > 1 and is_vague and not data.has_like_columns:
-            filled = [value for value in values if value.number is not None]
-            is_one = len({value.column for value in filled}) == 1
-            # Prices and quantities cannot be compared, so the question must name a column.
-            values = (
-                filled
-                if is_one
-                else [
-                    replace(self.cell(row, data.name_column), column=None) for row in sorted(rows)
-                ]
-            )
+            values = [value for value in values if value.number is not None]
+            if len({value.column for value in values}) != 1:
+                # Prices and quantities cannot be compared, so the question must name a column.
+                names = (self.cell(row, data.name_column) for row in sorted(rows))
+                values = [replace(name, column=None) for name in names]
         if selection.size not in (None, len(rows), len(columns), len(values)):
             raise UnsupportedQuery
         self.used += [cell for value in values for cell in value.cells]
@@ -182,9 +171,7 @@ class QueryEvaluator:
                 if self.data.is_chart or (text and cell_kind(text) != "blank"):
                     self.doubts.append(f"{compared.description} is not a number")
         pairs = [pair for pair in pairs if pair[1].number is not None]
-        cells = [
-            cell for _, compared in pairs if compared.form == "cell" for cell in compared.cells
-        ]
+        cells = [cell for _, each in pairs if each.form == "cell" for cell in each.cells]
         if len({self.data.quantities[cell].unit for cell in cells} - {None}) > 1:
             self.doubts.append("its numbers have different units")
         return pairs
@@ -203,14 +190,11 @@ class QueryEvaluator:
             gaps = [abs(compared.value - bounds[0].value) for _, compared in pairs]
             return [(pair[0], gap == min(gaps)) for pair, gap in zip(pairs, gaps, strict=True)]
         by_row = len({bound.row for bound in bounds}) == len(bounds)
+        place = operator.attrgetter("row" if by_row else "column")
         results = []
         for value, compared in pairs:
-            matching = [
-                bound
-                for bound in bounds
-                if len(bounds) == 1
-                or (bound.row == value.row if by_row else bound.column == value.column)
-            ]
+            level = [bound for bound in bounds if place(bound) == place(value)]
+            matching = bounds if len(bounds) == 1 else level
             if len(matching) != 1 or condition.comparison not in _TESTS:
                 raise UnsupportedQuery
             if len(pairs) == 1 or compared.cells != matching[0].cells or compared.form != "cell":
@@ -225,9 +209,8 @@ class QueryEvaluator:
             self.doubts.append(f"{left.description} is too close to {right.description} to tell")
         if comparison in ("=", "!="):
             # A mean of 43.333 equals "43.3".
-            places = (
-                right.value.as_tuple().exponent if not right.cells and left.form != "cell" else 0
-            )
+            is_rounded = not right.cells and left.form != "cell"
+            places = right.value.as_tuple().exponent if is_rounded else 0
             rounding = Decimal(10) ** places / 2 if isinstance(places, int) and places < 0 else 0
             gap = gap if abs(gap) > tolerance + rounding else Decimal(0)
         return bool(_TESTS[comparison](gap, 0))
@@ -248,9 +231,7 @@ class QueryEvaluator:
             raise UnsupportedQuery
         for edge in {start, end} - {0, len(pairs)}:
             a, b = pairs[edge - 1][1], pairs[edge][1]
-            if (a.tolerance or b.tolerance) and abs(a.value - b.value) < max(
-                a.tolerance, b.tolerance
-            ):
+            if abs(a.value - b.value) < max(a.tolerance, b.tolerance):
                 self.doubts.append(f"{a.description} is too close to {b.description} to tell")
         if pick.count > 1:
             return [value for value, _ in pairs[start:end]]
@@ -273,10 +254,8 @@ class QueryEvaluator:
         elif order in ("earliest", "latest") and data.is_horizontal:
             raise UnsupportedQuery
         elif is_across and data.is_chart and order not in ("first", "last"):
-            side = int(
-                order in ("top", "bottom") or (order == "middle" and data.table.kind == "line")
-            )
-            ordered.sort(key=lambda c: mean(row[c].box[side] for row in data.table.rows))
+            by_y = order in ("top", "bottom") or (order == "middle" and data.table.kind == "line")
+            ordered.sort(key=lambda c: mean(row[c].box[by_y] for row in data.table.rows))
         if order in ("last", "latest", "right", "bottom"):
             ordered.reverse()
         elif order == "middle":
@@ -334,11 +313,8 @@ class QueryEvaluator:
             for axis in {0, HEADER} - axes if self.data.is_chart else ():
                 values = [v for v in values if not is_total(self.label(v, axis))] or values
             columns = {value.column for value in values if value.column is not None}
-            if (
-                axes <= {HEADER}
-                and not all(map(self.data.adds_up, columns))
-                and not self.data.is_chart
-            ):
+            is_whole_column = axes <= {HEADER} and not self.data.is_chart
+            if is_whole_column and not all(map(self.data.adds_up, columns)):
                 self.doubts.append("its rows do not add up to its total")
         return values
 
@@ -377,9 +353,8 @@ class QueryEvaluator:
             if len(line) < 2:
                 raise UnsupportedQuery
             for a, b in pairwise(line) if by == time else [(line[0], line[-1])]:
-                changes.append(
-                    replace(self._combine(operation, [a, b]), row=b.row, column=b.column)
-                )
+                change = self._combine(operation, [a, b])
+                changes.append(replace(change, row=b.row, column=b.column))
         return changes
 
     def _combine(self, operation: str, values: list[TableValue]) -> TableValue:

@@ -210,11 +210,8 @@ class ExpressionParser:
         """Parse "A plus B" or "add A and B, and divide by 2", from left to right."""
         for at in range(len(tokens) - 1, 0, -1):
             left, right = tokens[:at], tokens[at + 1 :]
-            if (
-                tokens[at].kind in _INFIX
-                and has(left, *_CONTENT[:2], *RANKS)
-                and has(right, *_CONTENT)
-            ):
+            has_operands = has(left, "label", "number", *RANKS) and has(right, *_CONTENT)
+            if tokens[at].kind in _INFIX and has_operands:
                 operands = [self.parse(side) for side in self.share([left, right])]
                 if tokens[at].kind == "subtract" and right[0].kind == "from":
                     operands.reverse()
@@ -275,12 +272,11 @@ class ExpressionParser:
         def preference(at: int) -> tuple[bool | int, ...]:
             kinds = [token.kind for token in tokens[max(0, at - 2) : at + 2]]
             in_range = kinds[0] in ("from", "between") and kinds[1::2] == ["label", "label"]
-            is_usual = (tokens[at].kind == "and") == (operation == "difference")
+            link = tokens[at].kind
+            is_usual = (link == "and") == (operation == "difference")
             is_nested = has(tokens[:at], *OPERATIONS)
             opens = tokens[at + 1].kind in OPERATIONS
-            is_link = tokens[at].kind != "comma" and (
-                tokens[at].kind != "from" or operation == "subtract"
-            )
+            is_link = link != "comma" and (link != "from" or operation == "subtract")
             return opens, is_link, not in_range or at == 2, is_usual, at if is_nested else -at
 
         places = [

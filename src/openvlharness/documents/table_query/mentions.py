@@ -134,10 +134,9 @@ def _label_spans(
     synonyms = {word: term(word) for word in words if word not in ("sum", "number", "no", "day")}
     for axis, labels in data.labels.items():
         order = data.in_time_order(axis) if axis in data.periods else list(range(len(labels)))
+        terms = synonyms if axis == HEADER else {}
         for label in dict.fromkeys(filter(None, labels)):
-            for start, end, score, coverage in _matches(
-                words, label, synonyms if axis == HEADER else {}
-            ):
+            for start, end, score, coverage in _matches(words, label, terms):
                 own = set(kinds[start:end])
                 is_weak = coverage < 1 and "unknown" not in own
                 # "Income" is not "Income taxes", but under "Company", "Acme" is "Acme Tools".
@@ -147,9 +146,8 @@ def _label_spans(
                 has_year = any(re.fullmatch(r"(19|20)\d\d", word) for word in words[start:end])
                 is_heading = axis == HEADER and not data.is_chart
                 # "2021" in "Sales 2021", and "shares" in "Number of shares held".
-                is_weak &= not (
-                    has_year or (is_heading and words[start] in ("shares", "start", "end"))
-                )
+                is_noun = is_heading and words[start] in ("shares", "start", "end")
+                is_weak &= not (has_year or is_noun)
                 if is_weak and "caption" not in own:
                     continue
                 indices = [index for index, other in enumerate(labels) if other == label]
@@ -217,9 +215,7 @@ def _date_spans(words: Sequence[str], data: TableData) -> Iterator[MentionSpan]:
                 given = [i for i, part in enumerate(asked) if part]
                 if str(asked[0]) in data.caption and not any(p[0] for p in periods.values()):
                     given.remove(0)
-                if not given or any(
-                    period[i] is None for period in periods.values() for i in given
-                ):
+                if not given or any(p[i] is None for p in periods.values() for i in given):
                     continue
                 key = [asked[i] or 0 for i in given]
                 keys = {index: [period[i] or 0 for i in given] for index, period in periods.items()}

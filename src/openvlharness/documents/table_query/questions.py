@@ -283,9 +283,8 @@ class QuestionParser:
     def _legend(self, noun: Token) -> TableQuery | None:
         """Parse "what does green stand for?" and "what does blue mean?"."""
         means = has(self.tokens[-1:], "mean")
-        content = [
-            t for t in self.operands[: -1 if means else None] if t.kind not in ("by", "comma")
-        ]
+        operands = self.operands[:-1] if means else self.operands
+        content = [token for token in operands if token.kind not in ("by", "comma")]
         if len(content) != 1 or not (color := content[0].mention) or not color.by_color:
             return None
         represents = has(self.tokens, "represent")
@@ -313,15 +312,10 @@ class QuestionParser:
             operands = operands[:-1]
         rows = [i for m in mentions(operands) if m.axis != HEADER for i in m.indices]
         columns = [i for m in mentions(operands) if m.axis == HEADER for i in m.indices]
-        is_relative = has(self.tokens, "percent") and not data.is_percent(
-            rows, columns or data.series
-        )
-        at = index_of(operands, ("<", ">"))
-        if (
-            self.word.kind != "what"
-            and at is not None
-            and not has(operands[at + 1 :][:1], "number")
-        ):
+        columns = columns or data.series
+        is_relative = has(self.tokens, "percent") and not data.is_percent(rows, columns)
+        at = None if self.word.kind == "what" else index_of(operands, ("<", ">"))
+        if at is not None and not has(operands[at + 1 :][:1], "number"):
             return TableQuery("value", self._excess(operands, at, is_relative))
         if has(operands, "or") and not has(operands, *OPERATIONS) and data.is_chart:
             operands = [Token("sum"), *operands]  # "what percent say good or very good?"
@@ -347,7 +341,7 @@ class QuestionParser:
         printed = [data.caption, *data.headings, *(text for row in data.texts for text in row)]
         if data.is_chart or any(map(_RATE.search, printed)):
             return True
-        cells = product(rows or data.body, columns or data.series)
+        cells = product(rows or data.body, columns)
         return all("%" in data.headings[c] + data.texts[r][c] for r, c in cells if data.texts[r][c])
 
     def _excess(self, operands: list[Token], at: int, is_relative: bool) -> Expression:
@@ -457,9 +451,8 @@ class QuestionParser:
         if is_both and self.data.has_like_columns and len(self.data.series) > 1:
             self.doubts.append("it may be compared along its row or its column")
         rest = [token for token in operands if token.mention is not expected]
-        return TableQuery(
-            "is", self.expressions.parse(rest, expected.axis), expected.axis, expected
-        )
+        expression = self.expressions.parse(rest, expected.axis)
+        return TableQuery("is", expression, expected.axis, expected)
 
 
 def _is_heading(token: Token) -> bool:

@@ -96,12 +96,8 @@ def read_question(question: str, data: TableData) -> Iterator[list[Token]]:
         )
         is_filler = set(kinds[start:end]) <= {"filler", "all", "which", "what"}
         is_filler &= not re.search(rf". ['\"]?{re.escape(words[start].title())}\b", question)
-        if (
-            start
-            and after
-            and " ".join(words[start - 1 : end + 1]) in " ".join(caption)
-            and is_time
-        ):
+        is_in_title = start and after and " ".join(words[start - 1 : end + 1]) in " ".join(caption)
+        if is_in_title and is_time:
             options = [{start: (Token("caption", words[start]), end - start)}, options[0]]
         elif "unknown" in kinds[start:end] or (is_time and not is_bound):
             options.pop()
@@ -242,8 +238,8 @@ def _attach_numbers(tokens: list[Token], data: TableData) -> list[Token]:
             rest.pop()
         elif is_count and previous.kind in (*_PICKS, "ordinal"):
             token = replace(result.pop(), count=int(token.number))
-        elif is_count and following.kind in (*_PICKS, "more", "less") and token.text.isalpha():
-            kind = {"more": "max", "less": "min"}.get(following.kind, following.kind)
+        elif is_count and following.kind in ("more", "less") and token.text.isalpha():
+            kind = "max" if following.kind == "more" else "min"
             token = replace(rest.pop(), kind=kind, count=int(token.number))
         elif is_count and following.kind in _PICKS:
             token = replace(rest.pop(), count=int(token.number))
@@ -276,11 +272,8 @@ def _resolve_places(tokens: list[Token], data: TableData) -> list[Token]:
             start = kinds.index("from") + 1 if "from" in kinds and "and" not in kinds else 0
             start = start if token.kind == "first" and kinds[start] in POSITIONS else 0
             is_open = tokens[at].kind in ("ordinal", "top", "first", kinds[start])
-            if (
-                is_open
-                and kinds[start] in _PICKS
-                and not (token.kind == "first" and kinds[start] == "middle")
-            ):
+            is_open &= (token.kind, kinds[start]) != ("first", "middle")
+            if is_open and kinds[start] in _PICKS:
                 other = tokens.pop(later[start])
                 token = replace(other, number=token.number, count=max(token.count, other.count))
             tokens[at] = replace(token, kind=_place_kind(token, kinds[:2], text, data))
@@ -295,10 +288,8 @@ def _place_kind(token: Token, following: list[str], question: str, data: TableDa
         return {"first": "earliest", "last": "latest"}[token.kind] if is_time else token.kind
     if token.text not in ("top", "bottom"):
         return token.kind
-    is_drawn = re.search(
-        rf"(?:at|on|from) (the )?{token.text}|{token.text} (bar|line|row)", question
-    )
-    is_place = is_drawn or (token.kind == "bottom" and data.is_horizontal)
+    drawn = rf"(?:at|on|from) (the )?{token.text}|{token.text} (bar|line|row)"
+    is_place = re.search(drawn, question) or (token.kind == "bottom" and data.is_horizontal)
     return token.kind if is_place else "max" if token.kind == "top" else "min"
 
 

@@ -24,7 +24,8 @@ from openvlharness.base.errors import InputError, MediaError
 from openvlharness.base.files import PRIVATE_FILE_MODE, create_private_folder
 from openvlharness.base.text import Json, one_line, pluralize, replace_surrogates
 from openvlharness.evaluation.run_folder import WINDOWS_DEVICE_NAME
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import open_media_source, read_head
 from openvlharness.media.video import Video
 from openvlharness.media.video_file import is_video

@@ -18,7 +18,8 @@ from openvlharness.base.errors import MAX_IMAGES, InputError, OvlError, Unavaila
 from openvlharness.base.files import create_private_folder, write_atomically
 from openvlharness.base.text import Json, parse_json, replace_surrogates, to_json
 from openvlharness.evaluation.run_folder import LOCK_FILE, LOCK_TIMEOUT_SECONDS
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video import Video
 from openvlharness.services.chats.store import HistoryStore, StoredFile
 from openvlharness.trajectory.events import (

@@ -17,7 +17,8 @@ from openvlharness.evaluation.compare import compare_runs
 from openvlharness.evaluation.damage import DamageError, reading
 from openvlharness.evaluation.store import RowKey, RowResult
 from openvlharness.media.decode import decode_image
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.optimizers.folder import JobFolder
 from openvlharness.optimizers.report import find_jobs, job_report
 from openvlharness.services.access import HttpError

@@ -5,7 +5,7 @@ from openvlharness.agents.code.kernel.api_reference import API_SECTIONS
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.settings import CodeSection
 from openvlharness.backends.protocols import SpatialBackends
-from openvlharness.media.image import PixelCache
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video import Video
 from openvlharness.media.video_file import open_video
 from openvlharness.media.video_settings import VideoSettings

@@ -12,7 +12,8 @@ from PIL import Image as PIL
 from openvlharness.base.errors import ToolError
 from openvlharness.base.text import Json
 from openvlharness.media.decode import image_from_pil
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video import READ_AHEAD_FRAMES, Video
 
 # The group numbers of reference images and of tools' output. Input groups count from 1.

@@ -32,7 +32,8 @@ from openvlharness.base.errors import MEGABYTE, ToolError
 from openvlharness.base.text import Json, one_line, replace_surrogates
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
-from openvlharness.media.image import Image, PixelCache, save_to_bytes
+from openvlharness.media.image import Image, save_to_bytes
+from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.video import Video
 from openvlharness.sandbox.kernel import CellError, CellResult, HostCall, Sandbox, SandboxKernel
 from openvlharness.sandbox.process import SandboxLimits
