@@ -87,9 +87,10 @@ class PixelCache:
             evicted = self._large.add(key, pixels, self.capacity // LARGE_IMAGE_CAPACITY_DIVISOR)
             to_spill = {old: evicted[old] for old in evicted if old not in self._spilled}
             self._spilled.update(to_spill)  # held in memory until they are on disk
-        if to_spill and not PIL.core.get_blocks_max():
+        allocator = PIL.core  # type: ignore[attr-defined]
+        if to_spill and not allocator.get_blocks_max():
             # The next photo then reuses this one's memory. New pages cost a third of a decode.
-            PIL.core.set_blocks_max(MAX_POOLED_BLOCKS)
+            allocator.set_blocks_max(MAX_POOLED_BLOCKS)
         for old_key, old_pixels in to_spill.items():
             spilled = SpilledPixels.spill(old_pixels)
             with self._locked():
