@@ -40,6 +40,7 @@ _NUMBER_NOUNS = ("value", "percent", "people")
 _OTHER_NOUNS = ("caption", "unknown")
 _NOUNS = (*GROUP_NOUNS, *_NUMBER_NOUNS, *_OTHER_NOUNS)
 _NOT_OPERANDS = ("who", *_QUESTION_WORDS, *_NOUNS, "represent", "whether", "popular", "any", "rank")
+_PER_UNIT = ("each", "per")
 _CONDITIONS = ("number", "factor", *COMPARISONS, *CHANGES)
 _YES_OR_NO = re.compile(r"(?:^|[,.;?] |\bthen )\W*(?:is|are|was|were|do|does|did|has|have)\b")
 # Sequences of token kinds: a second question, or an operand that is not in the table.
@@ -48,8 +49,8 @@ _UNSUPPORTED = re.compile(
     r"|unknown (and|or|versus) label|(category|label) and category$"
 )
 _RATE = re.compile(r"\brates?\b", re.IGNORECASE)
-_WHOLE_LINE = re.compile(r"\btotal\b|\b(?:pay|paid|spen[dt]|billed|owed?)\b(?!.* (?:an?|one) )")
-_ONE_UNIT = re.compile(r"\b(?:an?|one|single|unit)\b")
+_ONE_UNIT = re.compile(r"\b(?:an?|one|each|per)\b")
+_WHOLE_LINE = re.compile(r"\b(?:total|pay|paid|spen[dt]|billed|owed?)\b")
 _PRICE_OF_ONE = re.compile(r"\bprices?\b|\bdoes\b.* cost")
 _ZERO = Token("number", number=Decimal(0))
 _NO_NOUN = Token("")
@@ -61,6 +62,8 @@ class QuestionParser:
     def __init__(self, question: str, tokens: list[Token], data: TableData) -> None:
         self.text, self.data, self.expressions = question.casefold(), data, ExpressionParser(data)
         self.tokens = [t for at, t in enumerate(tokens) if not self._is_apposition(tokens, at)]
+        if self._is_price_lookup():  # there, "each" does not ask for several answers
+            self.tokens = [token for token in self.tokens if token.text not in _PER_UNIT]
         if has(self.tokens[:1], "who"):  # later on, it only starts a clause
             self.tokens[0] = replace(self.tokens[0], kind="which")
         at = index_of(self.tokens, _QUESTION_WORDS)
@@ -101,6 +104,13 @@ class QuestionParser:
         if token.kind in ("color", "series"):
             return any(mention.by_color for mention in beside)
         return token.kind == "category" and bool(mentions(before))
+
+    def _is_price_lookup(self) -> bool:
+        """Return whether it only names one line item, and asks what that costs."""
+        words = [t for t in self.tokens if t.text not in _PER_UNIT and not is_price_word(t.text)]
+        is_simple = [token.kind for token in words] in (["how_much", "label"], ["what", "label"])
+        is_item = is_simple and not _is_heading(words[1]) and bool(self.data.item_columns)
+        return is_item and asks_for_price(self.text)
 
     def _lists_columns(self) -> bool:
         """Return whether it asks for a column of text and another: "the city and the price"."""
@@ -379,10 +389,11 @@ class QuestionParser:
         is_lookup = all(t.kind in ("label", "and", "comma", "sum", "all") for t in rest)
         if not is_lookup or not mentions(rest) or any(map(_is_heading, rest)):
             return operands
-        if has(rest, "sum", "all") or _WHOLE_LINE.search(self.text):
+        is_total = has(rest, "sum", "all")
+        if _ONE_UNIT.search(self.text):
+            parts = [] if is_total else ["unit_price", "price"]
+        elif is_total or _WHOLE_LINE.search(self.text):
             parts = ["amount"]
-        elif _ONE_UNIT.search(self.text):
-            parts = ["unit_price", "price"]
         elif _PRICE_OF_ONE.search(self.text):
             parts = ["unit_price", "price", "amount"]
         else:
