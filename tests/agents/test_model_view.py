@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -111,7 +112,8 @@ def test_a_search_lists_every_page_with_its_words_and_code_gets_all_the_text(pro
 
 def test_tools_for_scenes_are_not_offered_for_a_pdf(provider, agent_for):
     server = provider("<answer>7</answer>")
-    backends = {"depth": object(), "camera_pose": object()}
+    unused = SimpleNamespace(estimate=pytest.fail, locate=pytest.fail)
+    backends = {"depth": unused, "camera_pose": unused}
     agent = agent_for(server, tools=["zoom", *backends], backends=backends)
     agent.ask(write_pdf(show(20, 150, "One"), show(20, 150, "Two")), "Which?")
     agent.ask([SCENE, SCENE.rotate(180)], "Which?")

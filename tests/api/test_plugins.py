@@ -1,6 +1,8 @@
 import pytest
 
 from openvlharness import InputError
+from openvlharness.benchmarks.catalogue import find_benchmark
+from openvlharness.benchmarks.custom.scorers import create_scorer
 from tests.support.providers import call_reply, text_of
 
 MODULE = '''
@@ -29,3 +31,25 @@ def test_an_installed_package_adds_a_tool_by_entry_point(
     assert "It is teatime." in text_of(server.requests[1])
     with pytest.raises(InputError, match="did you mean 'clock'"):
         agent_for(server, tools=["clok"])
+
+
+@pytest.mark.parametrize("group", ["tools", "benchmarks", "scorers"])
+def test_a_plug_in_that_cannot_be_imported_is_named(
+    provider, agent_for, group, tmp_path, monkeypatch
+):
+    (metadata := tmp_path / "broken-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[openvlharness.{group}]\nbroken = absent:Thing\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    load = {
+        "tools": lambda name: agent_for(provider(), tools=[name]),
+        "benchmarks": find_benchmark,
+        "scorers": create_scorer,
+    }
+    with pytest.raises(InputError, match=r"'broken' \(absent:Thing\) cannot start: ModuleNotFound"):
+        load[group]("broken")
+
+
+def test_a_backend_without_its_method_is_refused_at_once(provider, agent_for):
+    with pytest.raises(InputError, match="needs a method `async def detect`"):
+        agent_for(provider(), tools=["grounding"], backends={"grounding": object()})

@@ -1,8 +1,9 @@
+import asyncio
 from pathlib import Path
 
 import pytest
 
-from openvlharness import Grade, Scorer, evaluate
+from openvlharness import Grade, InputError, Scorer, evaluate
 from tests.support.evaluations import (
     doubling_model,
     requested_row_numbers,
@@ -89,6 +90,30 @@ def test_a_fixed_scorer_rescores_the_stored_answers(provider, agent_for, four_ro
     Mine.worth = 1.0
     assert evaluate(four_row_dataset, agent, scorer=Mine(), resume=True).score == 100
     assert len(server.requests) == 4
+
+
+@pytest.mark.parametrize(
+    ("result", "is_async", "cause"),
+    [
+        (Grade(7), True, "gave 7; a score is from 0 to 1"),
+        (1.0, True, "must return a Grade, not float"),
+        (Grade(1), False, "must be an `async def`"),
+    ],
+)
+def test_a_mistake_in_a_scorer_is_named(
+    provider, agent_for, four_row_dataset, result, is_async, cause
+):
+    class Mine(Scorer):
+        def grade(self, row, attempt, resources):
+            return asyncio.sleep(0, result) if is_async else result
+
+    agent = agent_for(provider(doubling_model()))
+    with pytest.raises(InputError, match=f"Mine.grade {cause}"):
+        evaluate(four_row_dataset, agent, scorer=Mine())
+    with pytest.raises(InputError, match=r"pass an instance, Mine\(\)"):
+        evaluate(four_row_dataset, agent, scorer=Mine)
+    with pytest.raises(InputError, match="a name or a Scorer, not function"):
+        evaluate(four_row_dataset, agent, scorer=lambda row, attempt: 1)
 
 
 def test_a_rejected_judge_key_names_its_variable(provider, run_eval, four_row_dataset):

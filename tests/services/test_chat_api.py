@@ -115,11 +115,13 @@ async def test_typed_answers_and_documents(provider, agent_for, client_of):
     data = base64.b64encode(
         pdf_bytes([draw_red_blue_halves(), draw_red_blue_halves((300, 100))])
     ).decode()
-    document = {"role": "user", "content": [{"type": "file", "file": {"file_data": data}}]}
+    file = {"file_data": data, "filename": "scans/flags.pdf"}
+    document = {"role": "user", "content": [{"type": "file", "file": file}]}
     reply = await client.chat.completions.parse(
         model="any", messages=[document, user_message(url=None)], response_format=Count
     )
     assert reply.choices[0].message.parsed == Count(colours=2)
+    assert "flags.pdf, page 1" in text_of(server.requests[0])
     assert len(request_images(server.requests[0])) == 2
     reply = await ask(client, response_format={"type": "json_object"})
     assert json.loads(reply.choices[0].message.content) == {"colours": 2}

@@ -119,7 +119,7 @@ async def test_a_published_client_finds_its_fields(running_worker):
     assert (reply["labels"], reply["size"]) == (["cup", "dog"], [30, 40])
     assert (reply["boxes"][0], reply["boxes_normalized"][0][2:]) == ([0.33, 2, 20, 15], [500, 500])
     _, reply = await post("/v1/segment", image=PNG, prompt="cup")
-    assert (reply["model"], reply["num_masks"], reply["orig_img_w"]) == ("sam3-image", 1, 40)
+    assert (reply["model"], reply["num_masks"], reply["orig_img_w"]) == ("simple", 1, 40)
     assert PIL.open(io.BytesIO(base64.b64decode(reply["rendered_image_b64"]))).size == (40, 30)
     _, reply = await post("/v1/depth", image=PNG, colormap="grayscale")
     assert len(base64.b64decode(reply["depth_meters_b64"])) == 4 * np.prod(reply["depth_shape"])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from importlib import import_module
-from importlib.metadata import entry_points
 
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.plugins import find_plugins, starting_plugin
 from openvlharness.benchmarks.benchmark import Benchmark
 
 BENCHMARK_ENTRY_POINT_GROUP = "openvlharness.benchmarks"
@@ -23,7 +23,7 @@ def benchmark_names() -> Iterator[str]:
     """The names of all built-in benchmarks, then those of installed plug-ins."""
     for family in BENCHMARK_FAMILIES:
         yield from load_family(family)
-    yield from sorted(entry_points(group=BENCHMARK_ENTRY_POINT_GROUP).names)
+    yield from sorted(find_plugins(BENCHMARK_ENTRY_POINT_GROUP).names)
 
 
 def find_benchmark(name: str) -> Benchmark | None:
@@ -35,8 +35,9 @@ def find_benchmark(name: str) -> Benchmark | None:
     for family in BENCHMARK_FAMILIES:
         if found := load_family(family).get(name):
             return found
-    for entry in entry_points(group=BENCHMARK_ENTRY_POINT_GROUP, name=name):
-        if isinstance(benchmark := entry.load()(), Benchmark):
-            return benchmark
+    for entry in find_plugins(BENCHMARK_ENTRY_POINT_GROUP).select(name=name):
+        with starting_plugin(entry):
+            if isinstance(benchmark := entry.load()(), Benchmark):
+                return benchmark
         raise ConfigError(f"the plug-in {entry.value} did not return a Benchmark")
     return None

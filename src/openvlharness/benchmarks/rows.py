@@ -7,7 +7,7 @@ import decimal
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +29,7 @@ class Row:
     """An identifier that is unique within the dataset and stable between runs."""
     cells: Json
     """The row's values by column name, as JSON, including the gold answer. Stored with a run."""
-    lazy_cells: Mapping[str, Callable[[], Any]] = field(
+    lazy_cells: dict[str, Callable[[], Any]] = field(
         default_factory=dict, repr=False, compare=False
     )
     """Loaders for large cells, such as embedded images, which are read from disk on each use."""

@@ -96,7 +96,7 @@ def read_table(
     folder, columns, position = path.expanduser().absolute().parent, dict[str, str](), 0
     spool = CellSpool()
     for raw in read_rows(spec):
-        cells, lazy_cells = {}, {}
+        cells, lazy_cells = {}, dict[str, Callable[[], Any]]()
         for name, value in raw.values.items():
             column = columns.setdefault(name, name)  # interned, to save memory
             if column in spec.drop:

@@ -24,8 +24,8 @@ from openvlharness.backends.remote.workers import (
 from openvlharness.base.digests import model_digest
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.http import HttpEndpoint
+from openvlharness.base.plugins import find_plugins, starting_plugin
 from openvlharness.base.settings import ConfigSection
-from openvlharness.base.text import one_line
 from openvlharness.base.version import __version__
 from openvlharness.builders.context import BuildContext
 from openvlharness.config.load import backend_names_for
@@ -163,16 +163,11 @@ def find_plugin_backend(operation: Operation, settings: object, build: BuildCont
 
 
 def _load_plugin_backend(name: str, options: dict[str, Any]) -> _PluginBackend:
-    from importlib.metadata import entry_points
-
-    entries = list(entry_points(group=BACKEND_ENTRY_POINT_GROUP, name=name))
+    entries = list(find_plugins(BACKEND_ENTRY_POINT_GROUP).select(name=name))
     if len(targets := sorted({entry.value for entry in entries})) != 1:
         found = " and ".join(targets) or "none"
         raise ConfigError(f"one package must offer the backend '{name}', but there is {found}")
     entry = entries[0]
-    try:
+    with starting_plugin(entry):
         backend = entry.load()(**options)
-    except Exception as error:  # another package's code may raise anything
-        cause = one_line(f"{type(error).__name__}: {error}", 200)
-        raise ConfigError(f"the backend '{name}' ({entry.value}) cannot start: {cause}") from error
     return _PluginBackend(backend, (entry.value, entry.dist.version if entry.dist else None))

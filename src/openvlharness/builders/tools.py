@@ -17,6 +17,7 @@ from openvlharness.backends.operations import MASKS, SUPPORTING_OPERATIONS, Oper
 from openvlharness.backends.pages import DefaultPageReader
 from openvlharness.backends.protocols import PageReader, Transcriber
 from openvlharness.base.errors import ConfigError, MissingExtraError, UnavailableError
+from openvlharness.base.plugins import find_plugins, starting_plugin
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import did_you_mean
 from openvlharness.builders import vision, web
@@ -68,8 +69,11 @@ def build_tools(build: BuildContext) -> tuple[list[Tool], dict[str, str]]:
     A tool that the user named, and that cannot run, is a `ConfigError`.
     """
     capabilities, replaceable = build.config.capabilities, operations_by_key()
-    for key in set(build.custom_backends) - set(replaceable):
-        raise ConfigError(f"no backend is called '{key}'; {did_you_mean(key, replaceable)}")
+    for key, backend in build.custom_backends.items():
+        if key not in replaceable:
+            raise ConfigError(f"no backend is called '{key}'; {did_you_mean(key, replaceable)}")
+        if (method := replaceable[key].method) and not callable(getattr(backend, method, None)):
+            raise ConfigError(f"the backend for {key} needs a method `async def {method}`")
     if build.config.agent.strategy == "direct" and capabilities.tools is None:
         return [], {}
     if build.config.services.client and build.config.cache.mode == "replay":
@@ -181,9 +185,7 @@ def build_grounding_tool(build: BuildContext) -> Tool:
 
 
 def plugin_tool_names() -> list[str]:
-    from importlib.metadata import entry_points
-
-    return sorted(entry_points(group=TOOL_ENTRY_POINT_GROUP).names)
+    return sorted(find_plugins(TOOL_ENTRY_POINT_GROUP).names)
 
 
 def _with_shared_segmenter(build: BuildContext) -> BuildContext:
@@ -208,12 +210,10 @@ def _load_plugin_tool(name: str) -> Tool:
 
     A function with a required parameter is itself the tool. Anything else is called as a factory.
     """
-    from importlib.metadata import entry_points
-
-    for entry in entry_points(group=TOOL_ENTRY_POINT_GROUP, name=name):
-        tool = entry.load()
-        if not _needs_arguments(tool):
-            tool = tool()
+    for entry in find_plugins(TOOL_ENTRY_POINT_GROUP).select(name=name):
+        with starting_plugin(entry):
+            tool = entry.load()
+            tool = tool if _needs_arguments(tool) else tool()
         if isinstance(tool, Tool) or callable(tool):
             return as_tool(tool)
         raise ConfigError(f"the plug-in {entry.value} did not make a tool")

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from openvlharness.base.plugins import find_plugins
 from openvlharness.base.settings import (
     ConfigSection,
     FiniteFloat,
@@ -32,9 +33,7 @@ BACKEND_ENTRY_POINT_GROUP = "openvlharness.backends"
 
 def plugin_backend_names() -> list[str]:
     """The backends that installed packages offer as entry points."""
-    from importlib.metadata import entry_points
-
-    return sorted(entry_points(group=BACKEND_ENTRY_POINT_GROUP).names)
+    return sorted(find_plugins(BACKEND_ENTRY_POINT_GROUP).names)
 
 
 class ToolSection(ConfigSection):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import json
 import os
 from collections.abc import Sequence
@@ -91,7 +92,7 @@ class RowGrader:
         session = JudgeSession(self.judge) if self.judge else None
         resources = replace(self._resources, judge=session)
         try:
-            grade, unjudged = await self.scorer.grade(row, attempt, resources), False
+            grade, unjudged = await self._run_scorer(row, attempt, resources), False
         except ConfigError:
             raise
         except (UnjudgedError, UnavailableError, InputError) as error:
@@ -105,6 +106,17 @@ class RowGrader:
             unjudged=unjudged,
             usage=usage,
         )
+
+    async def _run_scorer(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        """Call the scorer, and check its result, since it may be a user's own."""
+        name = f"{type(self.scorer).__name__}.grade"
+        if not inspect.isawaitable(pending := self.scorer.grade(row, attempt, resources)):
+            raise ConfigError(f"{name} must be an `async def`")
+        if not isinstance(grade := await pending, Grade):
+            raise ConfigError(f"{name} must return a Grade, not {type(grade).__name__}")
+        if not (grade.effective_score is None or 0 <= grade.effective_score <= 1):
+            raise ConfigError(f"{name} gave {grade.effective_score}; a score is from 0 to 1")
+        return grade
 
     async def grade_all(
         self, answered: Sequence[tuple[Row, Attempt]], cache: CacheStore | None = None

@@ -5,6 +5,7 @@ creates the run and processes its datasets.
 from __future__ import annotations
 
 import asyncio
+import inspect
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, nullcontext
@@ -89,6 +90,10 @@ def evaluate(
         The dataset's `Summary`. If the run stopped early, its `stopped` says why. If no row got an
             answer, its `score` is None and its `error` says why.
     """
+    for kind in filter(inspect.isclass, (data, scorer)):
+        raise ConfigError(f"{kind.__name__} is a class; pass an instance, {kind.__name__}()")
+    if not isinstance(scorer, str | Scorer | None):
+        raise ConfigError(f"scorer must be a name or a Scorer, not {type(scorer).__name__}")
     with nullcontext(agent) if agent else build_solver(load_config()) as solver:
         config = solver.recipe.config
         given = {key: _to_setting_value(value) for key, value in settings.items()}

@@ -63,12 +63,15 @@ def looks_like_media(text: str, *, allow_spaces: bool = False) -> bool:
 
 
 async def load_images(
-    source: MediaSource, cache: PixelCache, pages: PageSelection = None
+    source: MediaSource, cache: PixelCache, pages: PageSelection = None, *, name: str = ""
 ) -> list[Image]:
-    """Load a user's image as a list of one, or the selected pages of a document."""
+    """Load a user's image as a list of one, or the selected pages of a document.
+
+    `name` is what to call a source that has no name of its own, such as a data URL.
+    """
     if isinstance(source, str) and is_web_url(source):
         return await load_images_from_url(source, cache, pages, trusted=True)
-    return await asyncio.to_thread(_load_local, source, cache, pages)
+    return await asyncio.to_thread(_load_local, source, cache, pages, name)
 
 
 async def load_images_from_url(
@@ -169,12 +172,15 @@ def read_head(content: Path | bytes) -> bytes:
     return b""
 
 
-def _load_local(source: MediaSource, cache: PixelCache, pages: PageSelection) -> list[Image]:
+def _load_local(
+    source: MediaSource, cache: PixelCache, pages: PageSelection, name: str
+) -> list[Image]:
     if isinstance(source, Image):
         return [source]
     if isinstance(source, PIL.Image):
         return [image_from_pil(source, "image", cache)]
-    return _open_images(*_resolve_local_source(source, "image"), cache, pages)
+    content, own_name = _resolve_local_source(source, "image")
+    return _open_images(content, name or own_name, cache, pages)
 
 
 def _open_images(

@@ -20,6 +20,7 @@ from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import is_data_url, load_images, load_images_from_url, load_video
 from openvlharness.media.video import Video
 from openvlharness.media.video_settings import DEFAULT_KEY_FRAMES
+from openvlharness.memory.images import base_name
 
 MAX_MEDIA_URLS = 32  # the body's size bounds inline images, but not downloaded ones
 MIN_TOP_P = 1e-6  # has the effect of 0, which vLLM rejects
@@ -48,6 +49,7 @@ class _VideoPart(_RequestModel):
 
 class _FileData(_RequestModel):
     file_data: str
+    filename: str | None = None
 
 
 class _FilePart(_RequestModel):
@@ -148,7 +150,7 @@ class ChatCompletionRequest(_RequestModel):
                 elif message.role != "user":
                     raise InputError(f"{where}: only a user's message may contain an image")
                 else:
-                    parts += await loader.load(part.source, where, isinstance(part, _VideoPart))
+                    parts += await loader.load(part, where)
             if message.role == "system" or message.role == "developer":
                 system += map(str, parts)
             elif turns and turns[-1].role == message.role:  # chat templates need alternating roles
@@ -178,14 +180,18 @@ class _RemoteMediaLoader:
         self._cache = cache
         self._count = self._links = 0
 
-    async def load(self, source: str, where: str, is_video: bool) -> Sequence[Image | Video]:
+    async def load(
+        self, part: _ImagePart | _VideoPart | _FilePart, where: str
+    ) -> Sequence[Image | Video]:
+        source, is_video = part.source, isinstance(part, _VideoPart)
+        name = base_name(part.file.filename or "") if isinstance(part, _FilePart) else ""
         media: Sequence[Image | Video]
         try:
             self._check_source(source, "video" if is_video else "image")
             if is_video:
                 media = [await load_video(source, self._cache, trusted=False)]
             elif is_data_url(source):
-                media = await load_images(source, self._cache)
+                media = await load_images(source, self._cache, name=name)
             else:
                 media = await load_images_from_url(source, self._cache)
         except MediaError as error:

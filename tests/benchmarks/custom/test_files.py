@@ -151,6 +151,17 @@ async def test_columns_that_are_not_used_are_named(read_dataset, tmp_path, runti
     assert any("The files in 'back' are not sent" in notice for notice in data.notices)
 
 
+@pytest.mark.parametrize("heading", ["photo", "File name"])
+async def test_the_one_column_that_names_files_is_sent_whatever_its_heading(read_dataset, heading):
+    assert await read_dataset("t.csv", CLEAN.replace("image", heading)) == EXPECTED
+
+
+async def test_a_column_of_file_names_is_sent_only_if_it_is_clear_which(read_dataset):
+    assert (await read_dataset("t.csv", "question,answer,source\nA?,1,gone.pdf\n"))[0][-1] == []
+    with pytest.raises(InputError, match="'front' and 'back' all have files"):
+        await read_dataset("u.csv", "question,front,back\nA?,pics/a.png,pics/b.png\n")
+
+
 async def test_category_spellings_are_merged(tmp_path, runtime):
     spellings = "Café", "CAFÉ", "cafe\u0301.", "shop"
     (path := tmp_path / "t.csv").write_text(

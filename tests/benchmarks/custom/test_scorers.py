@@ -91,6 +91,12 @@ async def test_counts(reply, count):
         ("What is the date?", "2018-03-12", "12 March 2018", 1),
         ("Which animal?", ["cat", "kitten"], "A kitten.", 1),
         ("Which animal?", "cat", "", 0),
+        ("When?", "15:30", "3:30 pm", 1),
+        ("When?", "3 PM", "It opens at 15:00.", 1),
+        ("When?", "15:30", "3:30 am", 0),
+        ("When?", "15:30", "It is not at 3:30 pm.", 0),
+        ("When?", "15:30", "It isn't at 3:30 pm.", 0),
+        ("When?", "15:30", "after 3:30 pm", 0),
     ],
 )
 async def test_numbers_yes_or_no_and_text(question, answer, reply, score):

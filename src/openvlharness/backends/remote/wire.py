@@ -77,8 +77,9 @@ def data_url(file: FileUpload) -> str:
 
 def encode_segment_reply(found: Detections) -> Json:
     """Encode detections as the published SAM 3 worker's reply. `pred_masks` may be null."""
+    is_other_model = found.model and "sam3" not in found.model.lower()
     return {
-        "model": SAM3_MODEL_NAME,
+        "model": found.model if is_other_model else SAM3_MODEL_NAME,
         "prompt": found.query,
         "pred_boxes": found.boxes.tolist(),
         "pred_scores": found.scores.tolist(),

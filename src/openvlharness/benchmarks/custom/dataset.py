@@ -195,6 +195,7 @@ class CustomDataset(Benchmark):
         if not self.path.is_dir():
             required = () if self._question or self.schema else ("question",)
             rows = read_table_rows(self.path, required, self.settings.decimal, self.notices)
+            self._adopt_media_column(rows)
         elif self._question or self.schema:
             rows = read_folder_rows(self.path, self.notices)
         else:
@@ -211,6 +212,22 @@ class CustomDataset(Benchmark):
             row.cells["question"] = self._question or EXTRACTION_QUESTION
         self._analyze_rows(rows)
         return rows
+
+    def _adopt_media_column(self, rows: Sequence[TableRow]) -> None:
+        """In a table with no media column, take the one that names files, such as `photo`."""
+        if any(name in MEDIA_COLUMNS for row in rows for name in (*row.cells, *row.lazy_cells)):
+            return
+        columns = [c for c in _unused_media_columns(rows) if _has_media_files(rows, c)]
+        if len(columns) > 1:
+            raise InputError(
+                f"{self.path}: the columns {' and '.join(map(repr, columns))} all have files; "
+                "rename the one to send to 'image', or list several there"
+            )
+        for column in columns:
+            self.notices.append(f"The files in '{column}' are sent with the questions.")
+            for cells in (each for row in rows for each in (row.cells, row.lazy_cells)):
+                if column in cells:
+                    cells["image"] = cells.pop(column)
 
     def _gather_fields(self, rows: Sequence[TableRow]) -> set[str]:
         """Make each row's answer from the columns that are named like fields, and return those.
@@ -358,6 +375,16 @@ def _unused_media_columns(rows: Sequence[TableRow]) -> list[str]:
             if (used := first_filled_column(row, kind)) and used not in row.lazy_cells:
                 unused |= dict.fromkeys(c for c in kind if c != used and c in named)
     return list(unused)
+
+
+def _has_media_files(rows: Sequence[TableRow], column: str) -> bool:
+    """Whether a column embeds media, or names a file that exists."""
+    searched = rows[:MAX_ROWS_SEARCHED]
+    return any(column in row.lazy_cells for row in searched) or any(
+        os.path.isfile(path)  # noqa: PTH113
+        for row in searched
+        for path in cell_files(row, column)
+    )
 
 
 def _describe_rows(rows: Sequence[TableRow]) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 from openvlharness.agents.types import AnswerFormat
-from openvlharness.base.dates import PrintedDate, extract_date, find_dates, parse_date
+from openvlharness.base.dates import PrintedDate, extract_date, extract_time, find_dates, parse_date
 from openvlharness.base.parsing import (
     FILLER_WORDS,
     NEGATIONS,
@@ -59,6 +59,8 @@ YES_AND_NO = re.compile(
 )
 
 NOT_FOUND = re.compile(r"(?i)(?:not (?:found|answerable|stated|given)|unanswerable|n/a|none)\.?")
+
+TIME = r"\d\d?(?::\d\d){0,2} ?[ap]\.?m\.?|\d\d?(?::\d\d){1,2}"
 
 # Adjectives that may precede an answer without changing it: "black cat" still matches "cat".
 NEUTRAL_ADJECTIVES = frozenset(
@@ -290,6 +292,8 @@ class TextRule(MatchRule):
             return True
         if not gold.isdigit() and (day := parse_date(gold)) and day.readings and find_dates(text):
             return _same_day(text, day)
+        if re.fullmatch(TIME, gold, re.IGNORECASE) and _same_time(text, gold):
+            return True
         if _changes_a_number(text, gold):
             return False
         if not (wanted := tokenize(gold)) or UNSURE.search(next(iter(split_sentences(text)), "")):
@@ -380,6 +384,14 @@ def _same_day(text: str, gold: PrintedDate) -> bool:
         same_order = (given.day_first, given.month_first) == (gold.day_first, gold.month_first)
         return same_order or (len(gold.readings) == 1 and given.readings == gold.readings)
     return bool(set(given.readings) & set(gold.readings))
+
+
+def _same_time(text: str, gold: str) -> bool:
+    """Whether a text ends by stating the gold answer's time of day, on either clock."""
+    stated = re.fullmatch(rf"(?i)(?:[a-z' ]+ (?:is|was|at|reads|shows) )?({TIME})\.?", text.strip())
+    time = extract_time(gold)
+    is_asserted = not (UNSURE.search(text) or NEGATIONS & set(tokenize(text)))
+    return bool(stated and time and is_asserted and extract_time(stated[1]) == time)
 
 
 def _changes_a_number(text: str, gold: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from importlib.metadata import entry_points
 
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import load_prompt
@@ -15,6 +14,7 @@ from openvlharness.base.parsing import (
     strip_fence,
     verdict_text,
 )
+from openvlharness.base.plugins import find_plugins, starting_plugin
 from openvlharness.base.text import did_you_mean, one_line
 from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
 from openvlharness.benchmarks.custom.fields import FieldScorer
@@ -152,10 +152,11 @@ def create_scorer(name: str, tolerance: float = 0) -> Scorer:
         return MetricScorer(name)
     if name in BUILTIN_SCORERS:
         return RuleScorer(RULES.get(name), tolerance)
-    plugins = entry_points(group=SCORER_ENTRY_POINT_GROUP)
+    plugins = find_plugins(SCORER_ENTRY_POINT_GROUP)
     if name not in plugins.names:
         hint = did_you_mean(name, [*BUILTIN_SCORERS, *plugins.names])
         raise ConfigError(f"there is no scorer '{name}'; {hint}")
-    if not isinstance(scorer := plugins[name].load()(), Scorer):
-        raise ConfigError(f"the plug-in {plugins[name].value} did not return a Scorer")
-    return scorer
+    with starting_plugin(plugins[name]):
+        if isinstance(scorer := plugins[name].load()(), Scorer):
+            return scorer
+    raise ConfigError(f"the plug-in {plugins[name].value} did not return a Scorer")
