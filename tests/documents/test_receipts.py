@@ -127,3 +127,16 @@ def test_any_table_gives_rows_across_pages_and_keeps_empty_cells():
         ["Salary", "1,800.00"],
     ]
     assert len(found.rows) == 6
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Cafe\nTea|3.00\nTotal|3.00\nCash|5.00\nChange|2.00\nShop\nPen|8.00\nTotal|8.00\nVisa|8.00",
+        "Tea|3.00|Pen|8.00\nTotal|3.00|Ink|1.00\nCash|3.00|Total|9.00\nThanks|Visa|9.00",
+        "Tea|3.00\nSubtotal|3.00\nTax|0.30\nTotal|3.30\nPen|8.00\nSubtotal|8.00\nTax|0.80\nTotal|8.80",
+    ],
+)
+def test_one_total_of_two_receipts_on_a_page_is_not_the_total(text):
+    found = answer_from_receipt("What is the total?", printed(text).pages)
+    assert (found.basis, "several receipts" in found.explanation) == ("unchecked", True)

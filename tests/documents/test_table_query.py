@@ -160,7 +160,12 @@ def test_a_rate_is_a_percentage_or_is_called_one(rows, expected):
 
 
 @pytest.mark.parametrize(
-    "header", ["Item | Qty | Unit price | Amount", "Description | Units | Rate | Line total"]
+    "header",
+    [
+        "Item | Qty | Unit price | Amount",
+        "Description | Units | Rate | Line total",
+        "Item | Qty | Price | Cost",
+    ],
 )
 @pytest.mark.parametrize(
     ("question", "expected"),

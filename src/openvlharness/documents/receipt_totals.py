@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from itertools import product
+from itertools import combinations, product
 
 from openvlharness.documents.printed_values import (
     COLUMN_BREAK,
@@ -21,9 +21,11 @@ TOTAL_WEIGHTS = {"total": 3, "due": 3, "sum": 2}  # by how clearly the label mea
 CENT = Decimal("0.011")
 MAX_UNPRINTED_ROUNDING = Decimal("0.05")
 MAX_ADJUSTMENTS = 7
+MAX_COMPARED_TOTALS = 12
 MAX_TAX_SHARE = Decimal("0.4")  # of the total; a larger amount only has the tax in it
 MAX_LABEL_WORDS = 8
 MIN_OCR_SCORE = 0.9
+AFTER_AMOUNT = re.compile(rf"(?<=\d[.,]\d\d){COLUMN_BREAK}(?=[^\W\d]{{3}})")
 
 
 @dataclass(frozen=True)
@@ -219,6 +221,30 @@ def _is_remainder(
         for total in totals
         for each in amounts
         if each.role in ("paid", "") and total.position < each.position < due.position
+    )
+
+
+def has_several_receipts(lines: Sequence[PrintedLine]) -> bool:
+    """Whether a text has two totals that each have a payment of their own, or else a subtotal."""
+    # Receipts that lie side by side share their lines.
+    cells = [replace(line, text=cell) for line in lines for cell in AFTER_AMOUNT.split(line.text)]
+    amounts = [each for each in labelled_amounts(cells) if not each.in_summary]
+    changes = [Decimal(0), *(abs(each.value) for each in amounts if each.role == "change")]
+    paid = {abs(a.value) - change for a in amounts if a.role == "paid" for change in changes}
+
+    def has_subtotal(total: LabelledAmount, after: int) -> bool:
+        own = [each for each in amounts if after < each.position < total.position]
+        at = next((at for at, each in enumerate(own) if each.role == "subtotal"), None)
+        return at is not None and _adds_up(total, own[at:])
+
+    totals = [each for each in amounts if each.role in TOTAL_WEIGHTS and each.value]
+    return any(
+        {first.value, second.value} <= paid
+        or (has_subtotal(first, -1) and has_subtotal(second, first.position))
+        for first, second in combinations(totals[-MAX_COMPARED_TOTALS:], 2)
+        if abs(first.value - second.value) > MAX_UNPRINTED_ROUNDING
+        and not _is_rounded_to(first, second, amounts)
+        and not _is_remainder(second, totals, amounts)
     )
 
 

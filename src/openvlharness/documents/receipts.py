@@ -30,6 +30,7 @@ from openvlharness.documents.receipt_totals import (
     TOTAL_WEIGHTS,
     LabelledAmount,
     find_amount,
+    has_several_receipts,
     labelled_amounts,
 )
 from openvlharness.media.document import DocumentPage
@@ -102,6 +103,10 @@ class PrintedDocument:
         )
 
     @cached_property
+    def has_several_receipts(self) -> bool:
+        return has_several_receipts(self.lines)
+
+    @cached_property
     def date_order(self) -> DateOrder | None:
         """Whether its dates have the day or the month first, if the document itself shows that."""
         return infer_date_order([self.text]) or dotted_date_order(self.text)
@@ -123,6 +128,13 @@ def dotted_date_order(text: str) -> DateOrder | None:
 
 def find_standard_field(field: StandardField, document: PrintedDocument) -> DerivedAnswer | None:
     """Find a field that is known by convention, such as `issuer`, `date` or `total`."""
+    found = _find_standard_field(field, document)
+    if found and found.basis == "quoted" and document.has_several_receipts:
+        return doubt(found, "There seem to be several receipts, and this is from one of them")
+    return found
+
+
+def _find_standard_field(field: StandardField, document: PrintedDocument) -> DerivedAnswer | None:
     key = field.key
     if field.label is not None and (labelled := _find_labelled(field, document)):
         return labelled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from decimal import Decimal
@@ -251,6 +252,11 @@ class TableData:
             "quantity" if column in counts else item_part(self.headings[column])
             for column in self.value_columns
         ]
+        if sorted(parts) == ["price", "price", "quantity"]:  # such as "Price" and "Cost"
+            parts = [
+                "amount" if self._is_product(c) and part == "price" else part
+                for c, part in zip(self.value_columns, parts, strict=True)
+            ]
         if (
             self.is_chart
             or "quantity" not in parts
@@ -259,6 +265,14 @@ class TableData:
         ):
             return {}
         return dict(zip(parts, self.value_columns, strict=True))
+
+    def _is_product(self, column: int) -> bool:
+        """Whether each of a column's values is the product of the others in its row."""
+        others = [each for each in self.value_columns if each != column]
+        return all(
+            self.value(row, column) == math.prod(self.value(row, each) or 0 for each in others)
+            for row in self.body
+        )
 
     @cached_property
     def colors(self) -> dict[Axis, list[str]]:
