@@ -110,6 +110,13 @@ def test_a_search_lists_every_page_with_its_words_and_code_gets_all_the_text(pro
     assert "document_text_2" not in sent
 
 
+@pytest.mark.parametrize("name", ["Fernhill", "NATO"])
+def test_a_search_says_that_a_name_is_on_no_page(provider, agent_for, name):
+    server = provider("<answer>None</answer>")
+    agent_for(server, tools=["ocr"]).ask(report_pages(), f"What are the costs of {name}?")
+    assert f"No page has the word '{name}'." in text_of(server.requests[0])
+
+
 def test_tools_for_scenes_are_not_offered_for_a_pdf(provider, agent_for):
     server = provider("<answer>7</answer>")
     unused = SimpleNamespace(estimate=pytest.fail, locate=pytest.fail)

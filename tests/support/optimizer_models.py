@@ -183,9 +183,11 @@ class InProcessModel:
 
     @classmethod
     def connector(cls, scripted_models, faults=0):
-        """In place of `Models._connect`."""
+        """In place of `ConfiguredModels._build`."""
 
-        def connect(models, key, main, window):
+        def connect(models, key):
+            is_main = key == models._config.main_model
+            window = models._config.agent.max_context_length if is_main else None
             name = models._config.services.models[key].name
             return ManagedModel(
                 cls(scripted_models, name, faults * (name == TASK_MODEL)), context_window=window

@@ -48,7 +48,7 @@ RERANKED_PASSAGES = 20
 MAX_PASSAGES_PER_PAGE = 3  # so that the reranker sees several pages
 MAX_QUERY_CHARACTERS = 400
 # A name, which stemming may confuse with another word: "Apple" and "applied".
-CAPITALIZED_WORD = re.compile(r"(?<=\w )[A-Z][a-z]{3,}\b|^[A-Z][a-z]{3,}$")
+CAPITALIZED_WORD = re.compile(r"(?<=\w )[A-Z][a-z]{3,}\b|^[A-Z][a-z]{3,}$|\b[A-Z]{3,}\b")
 MAX_MISSING_WORDS = 12
 MIN_IMPLIED_COSINE = 0.4
 MAX_PAGE_NUMBER_OFFSET = 40  # front matter that the printed numbers do not count

@@ -135,6 +135,24 @@ def test_dropped_and_pasted_files_and_markup_stay_text(provider, ui, visit):
     assert page.locator("#x").count() == 0
 
 
+def test_advice_is_shown_if_the_failure_arrives_before_its_question_has_ended(provider, ui, visit):
+    page = visit(ui(provider(Http(503, {"error": {"message": "overloaded"}}))))
+    delayed = []
+
+    def still_running(route):
+        chat = route.fetch().json()
+        for side in chat.get("sides", ()):
+            if any(event["body"]["type"] == "answered" for event in side["events"]):
+                side["running"] = True
+                delayed.append(side)
+        route.fulfill(json=chat)
+
+    page.route("**/api/chats/*", still_running)
+    ask(page, "How many colours?")
+    expect(page.locator(".answer")).to_contain_text("Check that it is running")
+    assert delayed
+
+
 def test_each_failure_says_what_to_do_and_keeps_what_was_typed(provider, ui, visit):
     model = provider(Http(503, {"error": {"message": "overloaded"}}), "<answer>Two</answer>")
     server = ui(model, upload_limit=2**20)

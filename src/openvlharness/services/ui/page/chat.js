@@ -25,8 +25,9 @@ async function loadChatView(query, signal) {
     const states = chat.sides.map(({ running, ...side }, number) => {
       events[number] = events[number].concat(side.events);
       partialAnswers[number].textContent = side.partial_answer;
-      const advice = ADVICE_BY_STATUS[findLatestAnswer(events[number])?.status];
-      const node = running ? partialAnswers[number] : advice && h("p", advice);
+      const answer = findLatestAnswer(events[number]); // it may arrive while the side still runs
+      const advice = ADVICE_BY_STATUS[answer?.status];
+      const node = running && !answer ? partialAnswers[number] : advice && h("p", advice);
       return { events: events[number], live: running, annotation: node && { node } };
     });
     const turnCount = evidence.node.children.length;
