@@ -49,6 +49,9 @@ MEASURED = {
     "Please add up all three receipts.": "$1243.75",
     "What is the total tax across the receipts?": "$3.75",
     "How much tax did we pay altogether?": "$3.75",
+    "What is the total of these receipts before tax?": "$1240.00",
+    "How much was the tax in total?": "$3.75",
+    "How much was spent in total?": "$1243.75",
     "What is the average total?": "$414.58",
     "What is the lowest total?": "$10.80",
     "Which receipt has the highest total?": "books.pdf",
@@ -66,6 +69,14 @@ MEASURED = {
 def test_code_combines_checked_values(ask, server, question, text):
     answer = ask(question)
     assert (answer.text, answer.basis, server.requests) == (text, "measured", [])
+
+
+def test_a_credit_note_is_subtracted_and_needs_a_check(ask):
+    credit = receipt("Credit Note", "3 June 2024", 10, 0.8)
+    answer = ask(TOTAL, {"books": [BOOKS], "credit": [credit]})
+    assert (answer.text, answer.basis) == ("$1189.70", "unchecked")
+    assert "minus $10.80 (credit.pdf)" in answer.explanation
+    assert answer.sources[0].file.endswith("credit.pdf")
 
 
 def test_each_file_is_a_source_and_the_winner_comes_first(ask):

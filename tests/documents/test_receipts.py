@@ -140,3 +140,35 @@ def test_any_table_gives_rows_across_pages_and_keeps_empty_cells():
 def test_one_total_of_two_receipts_on_a_page_is_not_the_total(text):
     found = answer_from_receipt("What is the total?", printed(text).pages)
     assert (found.basis, "several receipts" in found.explanation) == ("unchecked", True)
+
+
+INVOICE = "Alder Ltd\nChairs|120.00\nSubtotal|120.00\nTax|12.00\nTotal|$132.00\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "question", "expected"),
+    [
+        (INVOICE, "What is the balance due?", ("$132.00", "quoted")),
+        (INVOICE + "Amount paid|$132.00", "What is the balance due?", ("0.00", "unchecked")),
+        (INVOICE + "Payment received|$32.00", "How much do I owe?", ("100.00", "unchecked")),
+        (INVOICE + "PAID IN FULL", "How much is due?", ("$132.00", "unchecked")),
+        (INVOICE + "Amount paid|$132.00", "How much did I pay?", ("$132.00", "quoted")),
+        (INVOICE + "Cash|150.00\nChange|18.00", "How much did I pay?", ("$132.00", "quoted")),
+        (
+            INVOICE + "Tip|8.00\nAmount charged|$140.00",
+            "How much did I pay?",
+            ("$140.00", "quoted"),
+        ),
+        (INVOICE + "Tip|8.00", "How much did we spend?", ("140.00", "unchecked")),
+        (
+            INVOICE + "Deposit paid|$32.00\nBalance due|$100.00",
+            "How much did I pay?",
+            ("$32.00", "unchecked"),
+        ),
+        ("CREDIT NOTE\n" + INVOICE, "What is the total?", ("$132.00", "unchecked")),
+        (INVOICE + "No refund without a receipt", "What is the total?", ("$132.00", "quoted")),
+    ],
+)
+def test_what_is_due_or_was_paid_is_not_always_the_total(text, question, expected):
+    found = answer_from_receipt(question, printed(text).pages)
+    assert (found.text, found.basis) == expected

@@ -125,6 +125,22 @@ def test_no_value_is_guessed_from_a_sentence_about_another_thing(question, text,
     assert (answer and answer.text) == value
 
 
+@pytest.mark.parametrize(
+    ("more", "basis"),
+    [
+        ("This fee was abolished in January 2025.", "unchecked"),
+        ("Since May, it no longer applies.", "unchecked"),
+        ("Bikes are free. The parking fee has been waived for staff.", "unchecked"),
+        ("The gym fee was abolished in January 2025.", "quoted"),
+        ("It is taken from your pay.", "quoted"),
+    ],
+)
+def test_a_value_that_another_sentence_withdraws_is_not_quoted(more, basis):
+    sentences = plain_sentences(f"The parking fee is $40. {more}", Source("a.pdf"))
+    answer = answer_from_quotes("What is the parking fee?", sentences)
+    assert (answer.text, answer.basis) == ("$40", basis)
+
+
 def test_speech_is_quoted_with_its_time():
     said = plain_sentences("The meeting starts at 3 pm.", Source("talk.mp4", time=2.5))
     answer = answer_from_quotes("When does the meeting start?", said)

@@ -35,6 +35,22 @@ def test_empty_cells_keep_their_columns_also_in_a_skewed_scan(slope):
     ]
 
 
+def test_labelled_lines_just_above_a_header_are_not_part_of_the_table():
+    text = """
+        Invoice number: P-3
+        Invoice date: May 2, 2025
+        Due date: May 30, 2025
+        Bill to: Marlow Dental
+                  Description             Qty             Unit price               Amount
+         Tables                        5           $20.00                  $100.00
+         Glass                         48          $0.50                   $24.00
+         Tent                          2           $150.00                 $300.00
+    """
+    ((header, first, *_),) = grids(text)
+    assert header == ["Description", "Qty", "Unit price", "Amount"]
+    assert first == ["Tables", "5", "$20.00", "$100.00"]
+
+
 def test_an_empty_cell_has_the_box_of_its_row_and_column():
     (table,) = find_tables(layout_regions(STATEMENT))
     empty, beside, below = table.rows[1][2].box, table.rows[1][3].box, table.rows[2][2].box

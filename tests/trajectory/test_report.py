@@ -270,6 +270,13 @@ def make_document(total, rendered):
     return [page(number) for number in range(1, total + 1)]
 
 
+def test_pages_of_several_files_have_distinct_numbers(open_report):
+    first, second = make_document(2, set())
+    pages = first, second, replace(first, id="other", name="other.pdf, page 1")
+    page = open_report(record_question("Which?", *pages))
+    assert page.locator(".thumbnail-strip button").all_inner_texts() == ["1", "2", "3"]
+
+
 def test_only_the_first_and_referenced_pages_are_rendered(open_report):
     rendered = set()
     pages = make_document(300, rendered)

@@ -150,8 +150,11 @@ def describe_basis(answer: events.QuestionAnswered) -> Iterator[str]:
     yield f"{answer.basis.capitalize()}: {answer.explanation or default}".removesuffix(": ")
     if is_unchecked and not any(s.box or s.page or s.time is not None for s in answer.sources):
         return
-    for line in _describe_sources(answer.sources)[:MAX_PRINTED_SOURCES]:
+    lines = _describe_sources(answer.sources)
+    for line in lines[:MAX_PRINTED_SOURCES]:
         yield f"{'See' if is_unchecked else 'Source'}: {line}"
+    if not is_unchecked and len(lines) > MAX_PRINTED_SOURCES:
+        yield f"And {pluralize(len(lines) - MAX_PRINTED_SOURCES, 'more source')}"
 
 
 def _describe_sources(sources: Sequence[Source]) -> list[str]:

@@ -84,7 +84,7 @@ def check_other_pages(
         rivals = [line for line in lines if label and label <= set(search_terms(line))]
         is_repeated = any(answer.text and answer.text in line for line in rivals)
         if (rivals and not is_repeated) or (not label and place.file not in files):
-            doubt = f"{answer.explanation}, but {short_place(place)} may say otherwise"
+            doubt = f"{answer.explanation.rstrip('.')}, but {short_place(place)} may say otherwise"
             text = answer.text or "Not found"
             return replace(answer, text=text, basis="unchecked", explanation=doubt)
     return answer

@@ -18,7 +18,10 @@ fields:
     label: due date|date due|due (by|on)|payment due|pay(able)? by|\bdue(?= *:)|fallig\w*|zahlbar bis|(date d.)?echeance|vencimiento|scadenza|vervaldatum
   total:
     type: money
-    names: (grand |final |gross )?total( amount| price| cost| sum| value| paid| spent| incl\w* (tax|vat|gst))?|(total )?amount( total)?|sum|cost|gross( amount)?|spent|gesamt(betrag)?|summe|betrag|montant|importe|totale
+    names: (grand |final |gross )?total( amount| price| cost| sum| value| incl\w* (tax|vat|gst))?|(total )?amount( total)?|sum|cost|gross( amount)?|gesamt(betrag)?|summe|betrag|montant|importe|totale
+  spent:  # the total with any tip, or the part of it that was paid
+    type: money
+    names: (total |amount )?spent|total paid|amount charged
   due:
     type: money
     names: (total |total amount |amount |balance )(due|payable|owed|owing|outstanding|to pay)|due amount|to pay
@@ -87,10 +90,14 @@ amounts:
   shipping: shipping|delivery (fee|charge)|postage|freight|versand|livraison|envio
   charge: serv\w*[ .]*(charge|chg|fee)|\bsvc\b|surcharge
   due: (amount|\bamt|balance|t[o0]tal|payment) *(due|payable|owing|outstanding)|^\W*(balance|due)\W*$|to pay|please pay|zu zahlen|a payer|a pagar|da pagare|te betalen|att betala|do zaplaty|к оплате|应付
-  paid: cash(?!ier)|tender|paid|payment|received|visa|master|amex|\bcard\b|credit|debit|eftpos|paypal|\bbar\b|gegeben|karte|especes|\bcarte\b|\bcb\b|efectivo|tarjeta|entregado|contanti|contant|tunai|\bbayar|dinheiro|наличн|现金|現金|お預
+  paid: cash(?!ier)|tender|paid|(amount|amt) charged|payment|received|visa|master|amex|\bcard\b|credit|debit|eftpos|paypal|\bbar\b|gegeben|karte|especes|\bcarte\b|\bcb\b|efectivo|tarjeta|entregado|contanti|contant|tunai|\bbayar|dinheiro|наличн|现金|現金|お預
   sum: t[o0]ta+[l1i]|^\W*(amount|amt|ttl)\b\W*\w{0,3}\W*$|summe|gesamt|betrag|\bimporte\b|montant|jumlah|\bsumm?a\b|razem|итог|всего|合[计計]|总计|總計|합계
 tax_summary: (gst|tax|vat|sst) (summ|analysis|breakdown|code)|^\W*summary
 tax_columns: ^(?=.*\b(netto?|ht|base)\b)(?=.*\b(mwst|steuer|vat|tax|tva|iva|btw)\b)
+# A payment that an invoice records, as opposed to what was tendered at a till.
+recorded_payment: \bpaid\b|payments?\b|received|deposit
+paid_in_full: paid in full|^\W*paid\W*$|status\W*paid
+refund: ^\W*(refund|return|credit (note|memo)|gutschrift|avoir)( receipt| slip)?\W*$|total refund|refund (total|amount)|amount refunded
 payment_methods: cash(?!ier)|visa|master( card)?|amex|american express|(credit|debit)( card)?|\bcard\b|paypal|eftpos|bank transfer|cheque|\bbar\b|(ec.|kredit)?karte|especes|carte( bancaire)?|efectivo|tarjeta|contanti|tunai
 
 issue_date: \b(date|dated|datum|fecha|data|tarikh|issued)|datum|дата|日期|日付

@@ -254,7 +254,9 @@ def find_amount(key: str, amounts: Sequence[LabelledAmount]) -> DerivedAnswer | 
     found = [each for each in amounts if each.role == key and not each.in_summary]
     is_total = not found or (total and found[-1].amount.text == total.text)
     if key == "total" or (key == "due" and is_total):
-        return total
+        return total if key == "total" or not total else _less_payments(total, amounts)
+    if key == "spent":
+        return total and _amount_spent(total, amounts)
     if key == "tax":
         limit = MAX_TAX_SHARE * abs(find_amounts(total.text)[0].value) if total else None
         found = [each for each in found if limit is None or 0 <= each.value <= limit]
@@ -277,6 +279,38 @@ def find_amount(key: str, amounts: Sequence[LabelledAmount]) -> DerivedAnswer | 
         return chosen.answer("", doubt="It is printed twice, perhaps for two taxes")
     is_unsure = key in ("subtotal", "tax") and total and total.basis != "quoted"
     return chosen.answer("It is labelled so.", doubt="The total is in doubt" if is_unsure else "")
+
+
+def _below(total: DerivedAnswer, amounts: Sequence[LabelledAmount]) -> Sequence[LabelledAmount]:
+    """Return the amounts under the last line on which a total is printed as such."""
+    at = [n for n, a in enumerate(amounts) if a.amount.text == total.text and a.role != "paid"]
+    return amounts[at[-1] + 1 :] if at else ()
+
+
+def _less_payments(total: DerivedAnswer, amounts: Sequence[LabelledAmount]) -> DerivedAnswer:
+    """Return what is due where no balance is printed: the total, less the payments under it."""
+    paid = [a for a in _below(total, amounts) if a.role == "paid" and a.value]
+    if not (paid := [each for each in paid if find_term("recorded_payment", each.line.text)]):
+        return total
+    left = find_amounts(total.text)[0].value - sum(abs(each.value) for each in paid)
+    sources = (*total.sources, *(each.line.source() for each in paid))
+    why = f"No balance is printed; it is the total, {total.text}, less what was paid"
+    return DerivedAnswer(str(max(left, 0 * abs(left))), "unchecked", sources, why)
+
+
+def _amount_spent(total: DerivedAnswer, amounts: Sequence[LabelledAmount]) -> DerivedAnswer:
+    """Return what was paid: the total, with any tip under it, unless a balance is left."""
+    value, below = find_amounts(total.text)[0].value, _below(total, amounts)
+    if tip := next((each for each in below if each.role == "tip" and each.value), None):
+        if whole := next((each for each in below if each.value == value + tip.value), None):
+            return whole.answer("It agrees with the total and the tip.")
+        why = f"It is the total, {total.text}, with the tip, {tip.amount.text}"
+        sources = (*total.sources, tip.line.source())
+        return DerivedAnswer(str(value + tip.value), "unchecked", sources, why)
+    paid = [each for each in below if each.role == "paid" and 0 < abs(each.value) < value]
+    if paid and any(each.role == "due" and each.value for each in below):
+        return paid[0].answer("", doubt=f"Only a part of the total, {total.text}, has been paid")
+    return total
 
 
 def _is_item(tax: LabelledAmount, amounts: Sequence[LabelledAmount]) -> bool:

@@ -60,7 +60,9 @@ _FILLER = re.compile(
 # Questions that do not use the field's name.
 _IT = rf"(?:this|it|{_DOCUMENT})"
 _PARAPHRASES = {
-    "total": rf"how much (?:(?:did|do) (?:i|we|they|the customer) (?:pay|spend)|was spent"
+    "spent": r"how much (?:did (?:i|we|they|the customer) (?:pay|spend)|was spent)"
+    r"(?: altogether| in all)?",
+    "total": rf"how much (?:do (?:i|we|they|the customer) (?:pay|spend)"
     rf"|(?:did|does) (?:{_IT}|everything) (?:cost|come to)|(?:is|was) (?:it|{_DOCUMENT}))"
     r"(?: altogether| in all)?",
     "amount due": r"how much (?:(?:is|was) (?:due|owed|payable)|do (?:i|we) (?:owe|have to pay))",
@@ -103,6 +105,15 @@ class PrintedDocument:
         )
 
     @cached_property
+    def is_refund(self) -> bool:
+        return self.has_line("refund")
+
+    def has_line(self, term: str) -> bool:
+        """Whether a line, or one column of it, matches a pattern of the vocabulary."""
+        cells = (cell for line in self.lines for cell in line.text.split(COLUMN_BREAK))
+        return any(find_term(term, cell) for cell in cells)
+
+    @cached_property
     def has_several_receipts(self) -> bool:
         return has_several_receipts(self.lines)
 
@@ -129,8 +140,17 @@ def dotted_date_order(text: str) -> DateOrder | None:
 def find_standard_field(field: StandardField, document: PrintedDocument) -> DerivedAnswer | None:
     """Find a field that is known by convention, such as `issuer`, `date` or `total`."""
     found = _find_standard_field(field, document)
-    if found and found.basis == "quoted" and document.has_several_receipts:
+    if not found or found.basis != "quoted":
+        return found
+    if document.has_several_receipts:
         return doubt(found, "There seem to be several receipts, and this is from one of them")
+    value = (
+        next((each.value for each in find_amounts(found.text)), 0) if field.kind == "money" else 0
+    )
+    if value > 0 and document.is_refund:
+        return doubt(found, "It is on a refund or a credit note, so this is money paid back")
+    if value and field.key == "due" and document.has_line("paid_in_full"):
+        return doubt(found, "The document is marked as paid")
     return found
 
 

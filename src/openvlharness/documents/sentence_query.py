@@ -21,7 +21,7 @@ from openvlharness.documents.sentence_values import StatedKind, StatedValue, fin
 from openvlharness.documents.sentences import QuotableSentence, is_prose, page_sentences
 from openvlharness.documents.text_query import find_other_name
 from openvlharness.media.document import DocumentPage
-from openvlharness.trajectory.sources import Basis, DerivedAnswer
+from openvlharness.trajectory.sources import DerivedAnswer
 
 MAX_SENTENCE_WORDS = 70
 MAX_SOURCES = 3
@@ -70,6 +70,12 @@ NOT_CURRENT = re.compile(
     r"(?i)\b(?:previous(?:ly)?|former(?:ly)?|originally|last year|used to|example|e\.g|suppose)\b"
     r"|\bold(?= \w+ was)"
 )
+REVOCATION = re.compile(
+    r"(?i)\b(?:abolished|revoked|repealed|rescinded|withdrawn|discontinued|superseded|no longer"
+    r"|(?:is|are) now|(?:was|were|been) (?:\w+ )?(?:waived|removed|dropped|scrapped|cancell?ed"
+    r"|changed|raised|increased|reduced|lowered|amended|extended|postponed|moved)|replaced by)\b"
+)
+REFERS_BACK = re.compile(r"(?i)(?:[^,]{1,30}, )?(?:this|that|these|it|they)\b")
 # "During probation the notice is a week", and "the notice is a week during probation".
 _SCOPE = r"(?:during|for|in|on|at|after|before|from|under|with|as of)\b[^,.;]{1,40}"
 LEADING_SCOPE, SCOPE = re.compile(rf"(?i)^{_SCOPE}"), re.compile(rf"^ {_SCOPE}")
@@ -175,8 +181,26 @@ def answer_from_quotes(
         return None
     best = max(candidates, key=lambda each: each.is_certain)
     sources = tuple(dict.fromkeys(each.sentence.source for each in (best, *candidates)))
-    basis: Basis = "quoted" if best.is_certain else "unchecked"
-    return DerivedAnswer(best.text, basis, sources[:MAX_SOURCES], "One sentence states it")
+    if later := _find_revocation(question, best, sentences):
+        doubt = "Another sentence may change or cancel it"
+        return DerivedAnswer(best.text, "unchecked", (best.sentence.source, later.source), doubt)
+    if not best.is_certain:
+        doubt = "Its sentence has a condition, or does not tie it to the whole question"
+        return DerivedAnswer(best.text, "unchecked", sources[:MAX_SOURCES], doubt)
+    return DerivedAnswer(best.text, "quoted", sources[:MAX_SOURCES], "One sentence states it")
+
+
+def _find_revocation(
+    question: str, stated: _Candidate, sentences: Sequence[QuotableSentence]
+) -> QuotableSentence | None:
+    """Find a sentence that withdraws a value: the next one, or any with the question's terms."""
+    terms, at = set(query_terms(question)) - FILLER_TERMS, sentences.index(stated.sentence)
+    for index, sentence in enumerate(sentences):
+        if index != at and REVOCATION.search(sentence.text) and stated.text not in sentence.text:
+            refers_back = index == at + 1 and REFERS_BACK.match(sentence.text)
+            if refers_back or terms <= set(search_terms(sentence.text)):
+                return sentence
+    return None
 
 
 def guess_value(question: str, sentence: QuotableSentence) -> DerivedAnswer | None:

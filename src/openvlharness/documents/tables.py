@@ -27,6 +27,7 @@ from openvlharness.media.document import DocumentTable
 MAX_HEADER_LINES = 4
 MAX_TEXT_LINES = 8  # in a row, without a value: a wrapped cell, or headings of sections
 _CAPTION = re.compile(r"(?:table|tab\.|exhibit|schedule|figure|fig\.) ?[A-Z]?\d", re.I)
+_FORM_LABEL = re.compile(r"[^\W\d][\w .#/-]{1,30}:(?: |$)")
 _NOTE = re.compile(
     r"^(?:\(\d\)|\*+|notes? ?:|source ?:)(?: ?\w+ \w|$)|as follows|the following", re.I
 )
@@ -158,6 +159,9 @@ class _TableRegion:
             is_note = len(line) < 3 and _NOTE.search(" ".join(f.text for f in line))
             if is_note and not _values(line[1:]):
                 break
+            follows_header = len(previous) > 2 and not _values(previous)
+            if step < 0 and follows_header and _FORM_LABEL.match(line[0].text):
+                break  # an invoice's "Bill to:", just above its items
             has_amount = any(f.kind in ("amount", "blank") for f in line)
             follows_total = step > 0 and is_total(previous[0].text) and not has_amount
             if follows_total and (len(line) > 1 or line[0].text.count(" ") > 4):

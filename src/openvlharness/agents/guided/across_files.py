@@ -23,7 +23,7 @@ from openvlharness.trajectory.sources import DerivedAnswer
 Operation = Literal["sum", "average", "difference", "max", "min"]
 
 # Not "paid" and "change": the cash that was handed over is not what was spent.
-RECEIPT_FIELDS = ("total", "due", "subtotal", "tax", "tip", "discount", "shipping", "date")
+RECEIPT_FIELDS = ("total", "spent", "due", "subtotal", "tax", "tip", "discount", "shipping", "date")
 # These may also mean a column of line items.
 VAGUE_NAMES = ("amount", "amounts", "cost", "costs", "sum", "sums", "price", "prices")
 FILE_COUNTS = {**NUMBER_WORDS, "both": 2}
@@ -51,8 +51,11 @@ FORMS: dict[str, Operation] = {
     rf"{_WHAT} (?:overall )?(?P<field>total(?: [a-z]+){{0,2}}?) {_ALL}": "sum",
     r"(?:add up|sum(?: up)?) FILES|(?:what|how much) do FILES (?:add up|come) to": "sum",
     rf"how much (?:are|were) FILES {_TOGETHER}": "sum",
+    rf"{_WHAT} (?:total|sum) of FILES (?P<net>(?:before|excluding|without) (?:tax|vat|gst))": "sum",
     r"how much(?: money| (?P<field>tax|vat|gst))? "
-    rf"(?:(?:did|have) (?:i|we) (?:spend|spent|pay|paid)|was (?:spent|paid|charged)) {_ALL}": "sum",
+    rf"(?P<spent>(?:did|have) (?:i|we) (?:spend|spent|pay|paid)|was (?:spent|paid|charged))"
+    rf" {_ALL}": "sum",
+    rf"how much (?:is|was|were) (?:the )?{_FIELD} {_ALL}": "sum",
     rf"{_WHAT} (?:average|mean) (?:of the )?{_FIELD} {_OF_FILES}": "average",
     rf"{_WHAT} (?:average|mean) (?:total|of FILES|of the totals)": "average",
     rf"{_WHAT} difference (?:between|in) (?:the )?{_FIELD}"
@@ -95,7 +98,8 @@ class AcrossFilesQuery:
             return None
         parts, operation = match.groupdict(), FORMS[match.re.pattern]
         asks_which = text.startswith("which")
-        field = _parse_field("date" if parts.get("date") else parts.get("field") or "total")
+        implied = next((name for name in ("date", "net", "spent") if parts.get(name)), "total")
+        field = _parse_field(parts.get("field") or implied)
         is_date = isinstance(field, StandardField) and field.kind == "date"
         if not field or (is_date and not asks_which):
             return None
@@ -144,6 +148,11 @@ class FileValue:
     """The currency that is printed with it, or else all those in its file."""
     doubt: str
 
+    @property
+    def description(self) -> str:
+        is_unsigned = self.value < 0 < find_amounts(self.printed.text)[0].value
+        return f"{'minus ' * is_unsigned}{self.printed.text} ({self.name})"
+
 
 def answer_across_files(
     query: AcrossFilesQuery, documents: Mapping[str, PrintedDocument], doubt: str = ""
@@ -162,7 +171,8 @@ def answer_across_files(
         *(f"in {each.name}: {each.doubt}" for each in values if each.doubt),
         _comparison_doubt(query, values, list(documents.values())),
     ]
-    listed = ", ".join(f"{each.printed.text} ({each.name})" for each in values)
+    listed = ", ".join(each.description for each in values)
+    values.sort(key=lambda each: not each.doubt)  # their sources are the ones to look at
     best = (max if query.operation == "max" else min)(each.value for each in values)
     if query.operation in ("max", "min"):
         values.sort(key=lambda each: each.value != best)
@@ -208,7 +218,9 @@ def _read_value(
     currencies = frozenset(each.currency for each in amounts if each.currency)
     if any(currency.size != 1 for currency in currencies):
         doubt = "it has amounts in cents or pence"
-    return FileValue(name, printed, amount.value, currencies, doubt)
+    is_credit = isinstance(field, StandardField) and document.is_refund
+    value = -abs(amount.value) if is_credit else amount.value
+    return FileValue(name, printed, value, currencies, doubt)
 
 
 def _find_field(field: StandardField | str, document: PrintedDocument) -> DerivedAnswer | None:

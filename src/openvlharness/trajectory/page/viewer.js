@@ -323,11 +323,14 @@ class ImageViewer {
       formatFileName(image),
       hasEvidence && "with evidence",
     ]).join(", ");
+    // The pages of several files may share numbers, and are then numbered by position.
+    const pages = this.#originals.map(({ origin }) => origin.page).filter(Boolean);
+    const number = page && new Set(pages).size === pages.length ? page : index + 1;
     return h(
       hasEvidence ? "button.has-evidence" : "button",
       { type: "button", title: label, "aria-label": label, tabindex: -1, click },
       src ? h("img", { src, alt: "", loading: "lazy" }) : h("span.placeholder"),
-      h("span", typeof seconds === "number" ? formatTimestamp(seconds) : String(page ?? index + 1)),
+      h("span", typeof seconds === "number" ? formatTimestamp(seconds) : String(number)),
     );
   }
 
