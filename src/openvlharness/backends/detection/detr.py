@@ -39,7 +39,7 @@ from openvlharness.models.weights import WeightsManager, best_dtype
 
 Words = tuple[str, ...]
 
-DETR_VERSION = 3  # raise it when a change alters the results, so that cached ones are dropped
+DETR_VERSION = 2  # raise it when a change alters the results, so that cached ones are dropped
 CONJUNCTIONS = frozenset({"and", "or", "plus", ","})
 MAX_PHRASE_LENGTH = 1000  # characters; anything longer is not a noun phrase
 
@@ -58,8 +58,7 @@ TINY_AREA_FRACTION = 0.002
 SMALL_AREA_FRACTION, MIN_SMALL_OBJECT_SCORE = 0.0036, 0.5
 MAX_CACHED_IMAGES = 128  # 35 KB each
 
-SHORT_SIDE, LONG_SIDE = 800, 1333
-MIN_SHORT_SIDE = 640  # enlarging a small image to 800 counts no better, and takes 50% longer
+SHORT_SIDE, LONG_SIDE = 800, 1333  # 640 takes a third less time, but misses more in a crowd
 FRAME_SHORT_SIDE = 480  # a third of the time; a video's many frames make up for what one misses
 # Thinner images are stretched to this. In bfloat16 on CPUs with AMX, a strided convolution returns
 # garbage when its output is one cell wide, and the backbone halves the image five times.
@@ -210,8 +209,7 @@ class _DetrRunner:
         import torch
 
         size = images[0].size
-        short = min(SHORT_SIDE, max(MIN_SHORT_SIDE, min(size)))
-        short = FRAME_SHORT_SIDE if _is_frame(images[0]) else short
+        short = FRAME_SHORT_SIDE if _is_frame(images[0]) else SHORT_SIDE
         width, height = scale_size(size, min(short / min(size), LONG_SIDE / max(size)))
         input_size = max(width, MIN_SIDE), max(height, MIN_SIDE)
         pixels = torch.cat([to_imagenet_tensor(image.pixels(), input_size) for image in images])
