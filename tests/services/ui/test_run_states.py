@@ -127,3 +127,47 @@ def test_a_run_tells_of_its_repeats_and_that_it_kept_no_pictures(run, ui, visit,
     expect(page.locator(".stats")).to_contain_text("by repeat: 100.0, 100.0")
     page.locator(".item").first.click()
     expect(page.get_by_text("This run kept no pictures.")).to_be_visible()
+
+
+def test_a_killed_runs_figures_are_those_of_its_rows(run, ui, visit, tmp_path):
+    summary, at_kill = tmp_path / "outputs" / "killed" / "sums" / "summary.json", []
+
+    def reply(body):
+        at_kill.append(summary.read_bytes())
+        return doubling_model({0})(body)
+
+    run("killed", reply)
+    summary.write_bytes(at_kill[0])  # a kill leaves the summary as it was last written
+    page = visit(ui(), "/run?at=killed/sums")
+    expect(page.locator("h1")).to_contain_text("Stopped")
+    expect(page.get_by_role("button", name="Right 5")).to_be_visible()
+    expect(tile(page, "Rows")).to_have_text("6")
+    expect(page.locator(".stats strong").first).to_have_text("83.3")
+
+
+def test_going_back_from_a_comparison_keeps_the_ticks_and_the_scroll_position(run, ui, visit):
+    for number in range(6):
+        run(f"run{number}")
+    page = visit(ui(), "/runs")
+    page.set_viewport_size({"width": 1000, "height": 400})
+    expect(boxes := page.get_by_role("checkbox")).to_have_count(6)
+    for box in boxes.all()[-2:]:
+        box.check()
+    # A scroll event is sent with the next frame.
+    position = page.evaluate("new Promise(done => requestAnimationFrame(() => done(scrollY)))")
+    assert position > 0
+    page.locator(".selection-bar").get_by_text("Compare", exact=True).click()
+    expect(page.locator(".comparison")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_role("checkbox", checked=True)).to_have_count(2)
+    page.wait_for_function("position => scrollY === position", arg=position)
+
+
+def test_a_job_that_ran_one_phase_says_how_to_run_the_rest(provider, ui, visit, tmp_path):
+    data = str(write_doubling_dataset(tmp_path / "d.jsonl", 12))
+    job = "optimize", "run", "--method", "gepa", "--dataset", data, "--budget", "8", "-q"
+    flags = "--out", str(tmp_path / "outputs" / "job"), *solver_flags(provider(doubling_model()))
+    assert main.run([*job, *flags, "--phase", "optimize"]) == 0
+    page = visit(ui(), "/runs")
+    page.locator(".jobs a").click()
+    expect(page.locator("main")).to_contain_text("without --phase")
