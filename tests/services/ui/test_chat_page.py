@@ -151,6 +151,7 @@ def test_advice_is_shown_if_the_failure_arrives_before_its_question_has_ended(pr
     ask(page, "How many colours?")
     expect(page.locator(".answer")).to_contain_text("Check that it is running")
     assert delayed
+    page.unroute_all(behavior="ignoreErrors")  # the page still polls, and is about to be closed
 
 
 def test_each_failure_says_what_to_do_and_keeps_what_was_typed(provider, ui, visit):
