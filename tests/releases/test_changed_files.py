@@ -70,3 +70,18 @@ def test_a_verdict_by_rule_is_made_again_at_no_cost(capsys, provider, tmp_path, 
     ran = run_command(capsys, *"eval --mode eval --run-dir run --data doubles.jsonl --json".split())
     assert (ran.status, ran.summary["score"]) == (0, 75)
     assert json.loads(grades.read_text().splitlines()[-1])["grade"]["score"] == 1
+
+
+def test_answers_given_without_the_photo_column_are_scored_and_asked_again_on_resume(
+    capsys, provider, tmp_path, monkeypatch
+):
+    """Version 0.1.0 did not send the files of a column named `photo`."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("0.1.0-files"), tmp_path / "copy"))
+    words = "eval --data photos.csv --run-dir photos-run --json".split()
+    scored = run_command(capsys, *words, "--mode", "eval")
+    assert (scored.status, scored.summary["score"], scored.summary["done"]) == (0, 100, 2)
+    solver = provider(doubling_model(wrong=[2]))
+    flags = "--model", "scripted", "--strategy", "direct", "--base-url", solver.url
+    for _ in range(2):
+        assert run_command(capsys, *words, *flags).summary["score"] == 50
+        assert requested_row_numbers(solver) == [1, 2]

@@ -18,6 +18,7 @@ from openvlharness.agents.types import QuestionPart
 from openvlharness.base.errors import MAX_IMAGES, MediaError
 from openvlharness.base.text import is_web_url, one_line
 from openvlharness.benchmarks.rows import Row, invalid_cell_error, parse_list_cell, require_text
+from openvlharness.benchmarks.tables import LazyCell
 from openvlharness.media.image import Image
 from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.sources import MediaSource, is_data_url, load_media_source
@@ -73,15 +74,22 @@ def cell_files(row: Row, column: str) -> list[Path]:
     """The local files that a media cell names, whether or not they exist. Does blocking I/O."""
     return [
         source if isinstance(source, Path) else Path(url2pathname(urlsplit(source).path))
-        for source in _valid_sources(row.cell(column), row.folder)
+        for source in _linked_sources(row, column)
         if isinstance(source, Path) or (isinstance(source, str) and source.startswith("file://"))
     ]
 
 
 def cell_has_urls(row: Row, column: str) -> bool:
     """Whether a media cell holds any http(s) URL. Does blocking I/O."""
-    sources = _valid_sources(row.cell(column), row.folder)
-    return any(isinstance(source, str) and is_web_url(source) for source in sources)
+    return any(isinstance(each, str) and is_web_url(each) for each in _linked_sources(row, column))
+
+
+def _linked_sources(row: Row, column: str) -> list[MediaSource]:
+    """The sources in a cell that may name a file or a URL. Embedded media is not read for that."""
+    lazy = row.lazy_cells.get(column)
+    if isinstance(lazy, LazyCell) and lazy.is_embedded:
+        return []
+    return _valid_sources(row.cell(column), row.folder)
 
 
 def _valid_sources(value: Any, folder: Path | None) -> list[MediaSource]:

@@ -62,8 +62,9 @@ def cell_digest(value: Any) -> str:
 def row_digest(row: Row) -> str:
     """A hash of all of a row's cells. It does not cover the content of files that they name."""
     lazy_digests = {column: getattr(cell, "digest", "") for column, cell in row.lazy_cells.items()}
-    data = orjson.dumps([row.cells, lazy_digests], option=orjson.OPT_SORT_KEYS, default=cell_digest)
-    return cell_digest(data)
+    names = row.original_names if isinstance(row, TableRow) else {}
+    cells = [{names.get(c, c): each[c] for c in each} for each in (row.cells, lazy_digests)]
+    return cell_digest(orjson.dumps(cells, option=orjson.OPT_SORT_KEYS, default=cell_digest))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,14 @@ class TableRow(Row):
     """The row's position for error messages, such as "line 7"."""
     delimiter: str = field(default="", compare=False, repr=False)
     """The file's delimiter, if it is CSV or TSV."""
+    original_names: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """The former name of each renamed column, which `row_digest` goes on using."""
+
+    def rename_column(self, column: str, name: str) -> None:
+        """Rename a column in place. The row's stored results still match it."""
+        for cells in (self.cells, self.lazy_cells):
+            if column in cells:
+                cells[name], self.original_names[name] = cells.pop(column), column
 
 
 def read_table(

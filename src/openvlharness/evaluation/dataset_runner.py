@@ -281,8 +281,11 @@ class DatasetRunner:
             result = replace(result, digest=digest, gold=gold, labels=labels)
         if result.files == []:
             return result
-        if result.files is None and result.failed and not result.pictures:  # no file was read
-            return None if self.worker and result.status == "bad_row" else result
+        if result.files is None and not result.pictures:  # no file was read
+            if self.worker is None:
+                return result
+            if result.failed:
+                return None if result.status == "bad_row" else result
         paths = benchmark.input_files(row)
         if self.worker is None and paths and not all(map(os.path.exists, paths)):
             return result  # stored answers can be scored without their files

@@ -142,10 +142,10 @@ class CustomDataset(Benchmark):
         return Row(row.id, {"question": question_text(row), **media}, lazy)
 
     def input_files(self, row: Row) -> Sequence[Path]:
-        return [path for column in _linking_columns(row) for path in cell_files(row, column)]
+        return [path for column in media_columns(row) for path in cell_files(row, column)]
 
     def has_urls(self, row: Row) -> bool:
-        return any(cell_has_urls(row, column) for column in _linking_columns(row))
+        return any(cell_has_urls(row, column) for column in media_columns(row))
 
     def gold(self, row: Row) -> str:
         return " | ".join(gold_answers(row))
@@ -225,9 +225,8 @@ class CustomDataset(Benchmark):
             )
         for column in columns:
             self.notices.append(f"The files in '{column}' are sent with the questions.")
-            for cells in (each for row in rows for each in (row.cells, row.lazy_cells)):
-                if column in cells:
-                    cells["image"] = cells.pop(column)
+            for row in rows:
+                row.rename_column(column, "image")
 
     def _gather_fields(self, rows: Sequence[TableRow]) -> set[str]:
         """Make each row's answer from the columns that are named like fields, and return those.
@@ -269,11 +268,6 @@ class CustomDataset(Benchmark):
             self.labels(row)
         if self._uses_builtin_scorer() and not self.path.is_dir():
             self.notices += _answer_notices(rows, rule_names)
-
-
-def _linking_columns(row: Row) -> list[str]:
-    """The media columns that may name a file or a URL. Embedded media need not be read for that."""
-    return [c for c in media_columns(row) if not getattr(row.lazy_cells.get(c), "is_embedded", 0)]
 
 
 def _normalize_label(label: str) -> str:
