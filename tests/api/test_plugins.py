@@ -1,8 +1,11 @@
+import functools
+
 import pytest
 
 from openvlharness import InputError
 from openvlharness.benchmarks.catalogue import find_benchmark
 from openvlharness.benchmarks.custom.scorers import create_scorer
+from openvlharness.media.detections import Detections
 from tests.support.providers import call_reply, text_of
 
 MODULE = '''
@@ -53,3 +56,26 @@ def test_a_plug_in_that_cannot_be_imported_is_named(
 def test_a_backend_without_its_method_is_refused_at_once(provider, agent_for):
     with pytest.raises(InputError, match="needs a method `async def detect`"):
         agent_for(provider(), tools=["grounding"], backends={"grounding": object()})
+
+
+def test_a_synchronous_backend_is_refused_at_once(provider, agent_for):
+    class Blocking:
+        def detect(self, image, query, context):
+            return Detections.empty()
+
+    with pytest.raises(InputError, match="needs `async def detect`, not `def detect`"):
+        agent_for(provider(), tools=["grounding"], backends={"grounding": Blocking()})
+
+
+def test_a_decorated_async_backend_is_accepted(provider, agent_for):
+    def logged(method):
+        return functools.wraps(method)(lambda *args, **kwargs: method(*args, **kwargs))
+
+    class Decorated:
+        @logged
+        async def detect(self, image, query, context):
+            return Detections.empty()
+
+    server = provider("<answer>yes</answer>")
+    agent = agent_for(server, tools=["grounding"], backends={"grounding": Decorated()})
+    assert agent.ask("Ready?").text == "yes"

@@ -156,10 +156,24 @@ def find_plugin_backend(operation: Operation, settings: object, build: BuildCont
     )
     if not callable(getattr(plugin.backend, operation.method, None)):
         return None
+    require_async_method(plugin.backend, operation.method, f"the backend '{name}'")
     if (cache_key := getattr(plugin.backend, "cache_key", None)) is None:
         return plugin.backend
     identity = plugin.origin, options, str(cache_key)
     return with_cache_identity(operation, plugin.backend, identity, build)
+
+
+def require_async_method(backend: object, name: str, description: str) -> None:
+    """Raise `ConfigError` if a user's backend lacks a method, or defines it without `async`."""
+    method = getattr(backend, name, None)
+    if not callable(method):
+        raise ConfigError(f"{description} needs a method `async def {name}`")
+    function = inspect.unwrap(method, stop=inspect.iscoroutinefunction)
+    if inspect.isroutine(function) and not inspect.iscoroutinefunction(function):
+        raise ConfigError(
+            f"{description} needs `async def {name}`, not `def {name}`; "
+            "run blocking work inside it with `await asyncio.to_thread(...)`"
+        )
 
 
 def _load_plugin_backend(name: str, options: dict[str, Any]) -> _PluginBackend:

@@ -21,7 +21,12 @@ from openvlharness.base.plugins import find_plugins, starting_plugin
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import did_you_mean
 from openvlharness.builders import vision, web
-from openvlharness.builders.backends import build_remote_backend, find_plugin_backend, with_cache
+from openvlharness.builders.backends import (
+    build_remote_backend,
+    find_plugin_backend,
+    require_async_method,
+    with_cache,
+)
 from openvlharness.builders.context import BuildContext
 from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.schema import Config, ToolsSection
@@ -72,8 +77,8 @@ def build_tools(build: BuildContext) -> tuple[list[Tool], dict[str, str]]:
     for key, backend in build.custom_backends.items():
         if key not in replaceable:
             raise ConfigError(f"no backend is called '{key}'; {did_you_mean(key, replaceable)}")
-        if (method := replaceable[key].method) and not callable(getattr(backend, method, None)):
-            raise ConfigError(f"the backend for {key} needs a method `async def {method}`")
+        if method := replaceable[key].method:
+            require_async_method(backend, method, f"the backend for {key}")
     if build.config.agent.strategy == "direct" and capabilities.tools is None:
         return [], {}
     if build.config.services.client and build.config.cache.mode == "replay":
