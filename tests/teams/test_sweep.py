@@ -144,3 +144,13 @@ def test_a_custom_dataset_is_swept_if_it_has_answers(provider, ovl):
 def test_a_copy_without_the_evaluation_ids_says_so(provider, run_sweep):
     status, _, err = run_sweep(provider(""), "math")
     assert (status, "no row of the split test here; try --split all" in err) == (2, True)
+
+
+def test_a_cell_without_any_answer_says_so(provider, run_sweep):
+    server = provider("Answer: A", Http(400, {"error": {"message": "bad request"}}))
+    grid = "--topology", "single", "sequential", "--split", "all"
+    status, out, err = run_sweep(server, "gpqa", *grid)
+    assert (status, "no score for 1 of 2 cells" in err) == (1, True)
+    assert ["no answer" in line for line in out.splitlines()] == [False, False, True]
+    rows = csv.DictReader(Path("outputs/sweep_default/sweep.csv").read_text().splitlines())
+    assert ["bad request" in row["error"] for row in rows] == [False, True]

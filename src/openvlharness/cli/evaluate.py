@@ -306,12 +306,13 @@ def _report_sweep(points: list[SweepPoint], folder: Path, *, as_json: bool) -> N
 
 
 def _sweep_table_row(point: SweepPoint) -> dict[str, str]:
+    no_score = "no answer" if point.error else "-"
     return {
         "task": point.cell.task,
         "topology": point.cell.topology,
         "size": str(point.cell.size),
         "format": point.cell.communication or "-",
-        "score": "-" if point.score is None else f"{point.score:.1f}",
+        "score": no_score if point.score is None else f"{point.score:.1f}",
         "95%": "-" if point.low is None else f"{point.low:.0f} to {point.high:.0f}",
         "tokens/row": f"{point.tokens:,.0f}",
         "calls/row": f"{point.calls:.1f}",

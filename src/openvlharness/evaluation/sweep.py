@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.base.files import write_atomically
-from openvlharness.base.text import Json
+from openvlharness.base.text import Json, pluralize
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.config.schema import Config
 from openvlharness.config.team import resolve_team
@@ -155,6 +155,8 @@ class SweepPoint:
     parse_rate: float | None
     """The percentage of team messages that followed the communication format."""
     folder: str
+    error: str | None = None
+    """Why there is no score, if no row got an answer."""
 
     @classmethod
     def from_summary(cls, cell: SweepCell, summary: Summary) -> Self:
@@ -184,6 +186,7 @@ class SweepPoint:
             seconds=fmean(result.seconds for result in results),
             parse_rate=fmean(parsed) if parsed and has_format else None,
             folder=str(summary.folder),
+            error=summary.error,
         )
 
     def as_json(self) -> Json:
@@ -217,6 +220,9 @@ def _draw_panel(axes: Any, points: Sequence[SweepPoint]) -> None:
     from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
     axes.set_title(points[0].cell.task, parse_math=False, loc="left", fontweight="bold")
+    if unanswered := sum(point.error is not None for point in points):
+        note = f"{pluralize(unanswered, 'cell')} with no answer"
+        axes.set_title(note, loc="right", color="grey", fontsize="small")
     scored = [point for point in points if point.score is not None]
     if not scored:
         axes.text(0.5, 0.5, "not scored", ha="center", color="grey", transform=axes.transAxes)
