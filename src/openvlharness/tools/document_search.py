@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import PurePath
 
@@ -44,7 +45,7 @@ class DocumentSearchTool(Capability):
         if not (images := context.memory.images.input_images):
             raise ToolError("there are no input pages or images to search")
         result = await self.backend.search(images, args.query, context, MAX_LISTED_PAGES)
-        return search_evidence(result, context)
+        return with_full_text(search_evidence(result, context), result, context)
 
 
 def search_evidence(result: PageSearchResult, context: Context) -> Evidence:
@@ -69,18 +70,22 @@ def search_evidence(result: PageSearchResult, context: Context) -> Evidence:
                 )
             )
     best = f"best: {PurePath(result.hits[0].image.name).name}" if result.hits else "no match"
-    values = {"search_result": {"passages": passages}}
-    full_text = {"pages": [_page_record(i, text.text, context) for i, text in result.texts.items()]}
-    stored = [each.value for each in context.memory.values if each.name.startswith(FULL_TEXT_NAME)]
-    if full_text not in stored:
-        values[FULL_TEXT_NAME] = full_text
     return Evidence(
         "\n\n".join(paragraphs),
-        values=values,
+        values={"search_result": {"passages": passages}},
         summary=f"{searched}; {best}",
         layers=layers,
         data={"pages_searched": len(result.texts), "passages": passages},
     )
+
+
+def with_full_text(evidence: Evidence, result: PageSearchResult, context: Context) -> Evidence:
+    """Add the text of every searched page as a value for code, unless it is in memory already."""
+    full_text = {"pages": [_page_record(i, text.text, context) for i, text in result.texts.items()]}
+    stored = (each.value for each in context.memory.values if each.name.startswith(FULL_TEXT_NAME))
+    if full_text in stored:
+        return evidence
+    return replace(evidence, values={**evidence.values, FULL_TEXT_NAME: full_text})
 
 
 def _page_record(image: Image, text: str, context: Context) -> Json:
