@@ -51,6 +51,24 @@ class LabelledAmount:
         return DerivedAnswer(self.amount.text, basis, sources, doubt or explanation)
 
 
+@dataclass(frozen=True)
+class ReceiptTotal:
+    """The amount that was chosen as the final total, and the answer that says how sure it is."""
+
+    printed: LabelledAmount
+    answer: DerivedAnswer
+
+    @classmethod
+    def of(cls, printed: LabelledAmount, explanation: str, *, doubt: str = "") -> ReceiptTotal:
+        return cls(printed, printed.answer(explanation, doubt=doubt))
+
+    def amounts_below(self, amounts: Sequence[LabelledAmount]) -> Sequence[LabelledAmount]:
+        """Return the amounts under the last line that repeats the total, other than a payment."""
+        text = self.printed.amount.text
+        at = [n for n, a in enumerate(amounts) if a.amount.text == text and a.role != "paid"]
+        return amounts[at[-1] + 1 :] if at else ()
+
+
 def labelled_amounts(lines: Sequence[PrintedLine]) -> list[LabelledAmount]:
     """Find the amount at the end of each line, and classify it by its label."""
     amounts = [find_amounts(line.text) for line in lines]
@@ -98,7 +116,7 @@ def _with_purchases(amounts: list[LabelledAmount], end: int) -> list[LabelledAmo
     ]
 
 
-def find_total(amounts: Sequence[LabelledAmount]) -> DerivedAnswer | None:
+def find_total(amounts: Sequence[LabelledAmount]) -> ReceiptTotal | None:
     """Choose the final total by its label and by the arithmetic around it."""
     amounts = [each for each in amounts if not each.in_summary]
     totals = [each for each in amounts if each.role in TOTAL_WEIGHTS]
@@ -108,7 +126,7 @@ def find_total(amounts: Sequence[LabelledAmount]) -> DerivedAnswer | None:
         guesses = [each for each in amounts if each.value in payments]
         guesses += [each for each in reversed(amounts) if each.role == "subtotal"]
         reason = "No amount is labelled as the total"
-        return guesses[0].answer("", doubt=reason) if guesses else None
+        return ReceiptTotal.of(guesses[0], "", doubt=reason) if guesses else None
 
     def proofs(total: LabelledAmount) -> list[str]:
         same = [each for each in totals if each.value == total.value]
@@ -127,9 +145,12 @@ def find_total(amounts: Sequence[LabelledAmount]) -> DerivedAnswer | None:
         for each in amounts:
             is_near = 0 < abs(each.value - best.value) <= MAX_UNPRINTED_ROUNDING
             if is_near and each.role in ("", "subtotal", "rounding") and each.value in payments:
-                return each.answer("It is the rounded total, and agrees with the payment.")
+                return ReceiptTotal.of(
+                    each, "It is the rounded total, and agrees with the payment."
+                )
     explanation = f"It agrees with {' and '.join(reasons)}." if reasons else "It is labelled so."
-    return best.answer(explanation, doubt=_total_doubt(best, totals, amounts, bool(reasons)))
+    doubt = _total_doubt(best, totals, amounts, bool(reasons))
+    return ReceiptTotal.of(best, explanation, doubt=doubt)
 
 
 def _total_doubt(
@@ -252,13 +273,14 @@ def find_amount(key: str, amounts: Sequence[LabelledAmount]) -> DerivedAnswer | 
     """Find one of a receipt's standard amounts, such as `total`, `subtotal` or `tax`."""
     total = find_total(amounts)
     found = [each for each in amounts if each.role == key and not each.in_summary]
-    is_total = not found or (total and found[-1].amount.text == total.text)
-    if key == "total" or (key == "due" and is_total):
-        return total if key == "total" or not total else _less_payments(total, amounts)
+    if key == "total":
+        return total.answer if total else None
     if key == "spent":
-        return total and _amount_spent(total, amounts)
+        return _amount_spent(total, amounts) if total else None
+    if key == "due" and total and (not found or found[-1].amount.text == total.answer.text):
+        return _less_payments(total, amounts)
     if key == "tax":
-        limit = MAX_TAX_SHARE * abs(find_amounts(total.text)[0].value) if total else None
+        limit = MAX_TAX_SHARE * abs(total.printed.value) if total else None
         found = [each for each in found if limit is None or 0 <= each.value <= limit]
         found = [each for each in found if not _is_item(each, amounts)]
         found = found or list(_summary_taxes(amounts))
@@ -277,40 +299,35 @@ def find_amount(key: str, amounts: Sequence[LabelledAmount]) -> DerivedAnswer | 
     twice = [each for each in twice if each.role != "sum"]  # the breakdown's own total
     if key == "tax" and any(abs(each.position - chosen.position) == 1 for each in twice):
         return chosen.answer("", doubt="It is printed twice, perhaps for two taxes")
-    is_unsure = key in ("subtotal", "tax") and total and total.basis != "quoted"
+    is_unsure = key in ("subtotal", "tax") and total and total.answer.basis != "quoted"
     return chosen.answer("It is labelled so.", doubt="The total is in doubt" if is_unsure else "")
 
 
-def _below(total: DerivedAnswer, amounts: Sequence[LabelledAmount]) -> Sequence[LabelledAmount]:
-    """Return the amounts under the last line on which a total is printed as such."""
-    at = [n for n, a in enumerate(amounts) if a.amount.text == total.text and a.role != "paid"]
-    return amounts[at[-1] + 1 :] if at else ()
-
-
-def _less_payments(total: DerivedAnswer, amounts: Sequence[LabelledAmount]) -> DerivedAnswer:
+def _less_payments(total: ReceiptTotal, amounts: Sequence[LabelledAmount]) -> DerivedAnswer:
     """Return what is due where no balance is printed: the total, less the payments under it."""
-    paid = [a for a in _below(total, amounts) if a.role == "paid" and a.value]
+    paid = [a for a in total.amounts_below(amounts) if a.role == "paid" and a.value]
     if not (paid := [each for each in paid if find_term("recorded_payment", each.line.text)]):
-        return total
-    left = find_amounts(total.text)[0].value - sum(abs(each.value) for each in paid)
-    sources = (*total.sources, *(each.line.source() for each in paid))
-    why = f"No balance is printed; it is the total, {total.text}, less what was paid"
-    return DerivedAnswer(str(max(left, 0 * abs(left))), "unchecked", sources, why)
+        return total.answer
+    value = total.printed.value
+    left = value - min(sum(abs(each.value) for each in paid), value)
+    sources = (*total.answer.sources, *(each.line.source() for each in paid))
+    why = f"No balance is printed; it is the total, {total.answer.text}, less what was paid"
+    return DerivedAnswer(str(left), "unchecked", sources, why)
 
 
-def _amount_spent(total: DerivedAnswer, amounts: Sequence[LabelledAmount]) -> DerivedAnswer:
+def _amount_spent(total: ReceiptTotal, amounts: Sequence[LabelledAmount]) -> DerivedAnswer:
     """Return what was paid: the total, with any tip under it, unless a balance is left."""
-    value, below = find_amounts(total.text)[0].value, _below(total, amounts)
+    value, text, below = total.printed.value, total.answer.text, total.amounts_below(amounts)
     if tip := next((each for each in below if each.role == "tip" and each.value), None):
         if whole := next((each for each in below if each.value == value + tip.value), None):
             return whole.answer("It agrees with the total and the tip.")
-        why = f"It is the total, {total.text}, with the tip, {tip.amount.text}"
-        sources = (*total.sources, tip.line.source())
+        why = f"It is the total, {text}, with the tip, {tip.amount.text}"
+        sources = (*total.answer.sources, tip.line.source())
         return DerivedAnswer(str(value + tip.value), "unchecked", sources, why)
     paid = [each for each in below if each.role == "paid" and 0 < abs(each.value) < value]
     if paid and any(each.role == "due" and each.value for each in below):
-        return paid[0].answer("", doubt=f"Only a part of the total, {total.text}, has been paid")
-    return total
+        return paid[0].answer("", doubt=f"Only a part of the total, {text}, has been paid")
+    return total.answer
 
 
 def _is_item(tax: LabelledAmount, amounts: Sequence[LabelledAmount]) -> bool:
