@@ -114,6 +114,53 @@ def test_a_doubt_about_one_file_leaves_the_result_unchecked(ask, pages, reason):
     assert reason in answer.explanation
 
 
+def invoice(shop, *items):
+    lines = [f"{name} {count} ${price:.2f} ${count * price:.2f}" for name, count, price in items]
+    total = sum(count * price for _, count, price in items)
+    return ["\n".join([f"# {shop}", *lines, f"Subtotal ${total:.2f}", f"Total ${total:.2f}"])]
+
+
+INVOICES = {
+    "desks": invoice("Alder Desks", ("Desk lamp", 2, 35), ("Desk lamp", 1, 45), ("Setup", 1, 30)),
+    "glass": invoice("Birch Glass", ("Window cleaning", 2, 60), ("Setup", 3, 5)),
+}
+
+
+@pytest.mark.parametrize(
+    "question", ["How much was setup in total?", "What did the setup cost across these invoices?"]
+)
+def test_a_line_item_is_added_up_over_the_files(ask, question):
+    answer = ask(question, INVOICES)
+    assert (answer.text, answer.basis, len(answer.sources)) == ("$45.00", "measured", 2)
+
+
+@pytest.mark.parametrize(
+    ("items", "text", "reason"),
+    [
+        ([("Router", 1, 200)], "$45.00", "none was found in other.pdf"),
+        ([("Router setup", 1, 20)], "$65.00", "It is the amount for Router setup"),
+        ([("Setup", 1, 20), ("Setup", 1, 2)], "$67.00", "Setup ($20.00) and Setup ($2.00)"),
+    ],
+)
+def test_a_line_item_that_is_absent_or_ambiguous_needs_a_check(ask, items, text, reason):
+    answer = ask("How much was setup in total?", INVOICES | {"other": invoice("Cedar", *items)})
+    assert (answer.text, answer.basis) == (text, "unchecked")
+    assert reason in answer.explanation
+
+
+def test_spending_on_something_may_cover_items_with_other_names(ask):
+    answer = ask("How much did we spend on setup in total?", INVOICES)
+    assert (answer.text, answer.basis) == ("$45.00", "unchecked")
+    assert "only lines that say 'setup'" in answer.explanation
+
+
+@pytest.mark.parametrize("question", ["How much were the lamps?", "What did I pay for desk lamps?"])
+def test_an_item_on_several_lines_of_one_file_is_added_up(ask, server, question):
+    answer = ask(question, {"desks": INVOICES["desks"]})
+    assert (answer.text, answer.basis, server.requests) == ("115.00", "unchecked", [])
+    assert len(answer.sources) == 2
+
+
 def test_part_of_the_input_gives_no_measured_result(ask, tmp_path):
     files = RECEIPTS | {"cafe": [CAFE, BOOKS]}
     assert "only some of its pages" in ask(TOTAL, files, pages="1").explanation
@@ -151,7 +198,7 @@ def test_another_sentence_may_change_the_question(ask):
         "What is the total of these receipts, plus 10%?",
         "What is the total number of receipts?",
         "What is the total cash on these receipts?",
-        "How much did I spend on coffee in total?",
+        "How much did I spend on coffee in May?",
         "What is the sum of the prices?",
         "What is the difference between the totals?",
         "Which receipt has the second highest total?",

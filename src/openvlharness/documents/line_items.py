@@ -1,4 +1,4 @@
-"""Finding a list's rows in a document's tables or a receipt's lines, and checking their sums."""
+"""The rows of a list in a document's tables or a receipt's lines, and what an item cost."""
 
 from __future__ import annotations
 
@@ -26,6 +26,12 @@ SUM_ROLES = ("subtotal", *TOTAL_WEIGHTS)
 WORD = re.compile(r"[^\W\d_]{3}|[\u3040-\ud7af]")
 LEADING_QUANTITY = re.compile(r"([1-9]\d?|\d{3}(?= ?[xX×] )) ?[xX×*]?\s+(?=[^\W\d_])")
 TRAILING_MARKS = re.compile(r"(?:\s+(?:[xX×*@]|à|\d{8,14}))+\s*$|^\d{8,14}\s*")
+ITEM_COST = re.compile(
+    r"(?:how much (?:is|are|was|were)|what (?:is|was) the (?:total )?cost of"
+    r"|(?:how much|what) did (?:i|we) (?:spend on|pay for)|(?:how much|what) (?:did|do)(?=.* cost))"
+    r"(?: all)?(?: the)? (?!(?:an?|one|each) )(?P<item>[\w '-]+?)(?: cost)?"
+    r"(?: in total| in all| altogether)?[?.]?"
+)
 
 ListRow = dict[str, DerivedAnswer]
 """The cells of one row, by the name of their field. An empty cell is left out."""
@@ -64,6 +70,33 @@ def find_list(
     readings = [(rows, amounts), (from_lines, [amount for _, amount in items])]
     checked = [_check_sum(each, amounts, document) for each, amounts in readings if any(each)]
     return min(checked, key=lambda each: each.summary.basis == "unchecked", default=None)
+
+
+def find_item_cost(name: str, document: PrintedDocument) -> DerivedAnswer | None:
+    """Find what a receipt charges for an item: the amounts of the lines that name it, added up.
+
+    It is `quoted` only if one line has exactly that name, and all the lines add up to a total.
+    """
+    wanted, items = set(content_terms(name)), list(_receipt_items(document))
+    named = [(i, v) for i, v in items if wanted <= set(content_terms(i["description"].text))]
+    if not (wanted and named and document.is_receipt):
+        return None
+    if len(named) > 1:
+        lines = " and ".join(f"{i['description'].text} ({i['amount'].text})" for i, _ in named)
+        sources = tuple(item["amount"].sources[0] for item, _ in named)
+        total = sum((value for _, value in named), Decimal(0))
+        return DerivedAnswer(str(total), "unchecked", sources, f"It is the sum of {lines}")
+    ((item, _),) = named
+    if wanted != set(content_terms(description := item["description"].text)):
+        return doubt(item["amount"], f"It is the amount for {description}")
+    return _check_sum([item], [value for _, value in items], document).rows[0]["amount"]
+
+
+def answer_repeated_item(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
+    """Answer "How much were the lamps?" if several lines of a receipt name the item, or decline."""
+    asked = ITEM_COST.fullmatch(question.lower())
+    cost = find_item_cost(asked["item"], PrintedDocument(pages)) if asked else None
+    return cost if cost and len(cost.sources) > 1 else None
 
 
 def _item_parts(columns: Sequence[WantedField]) -> dict[str, str]:

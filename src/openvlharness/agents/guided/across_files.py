@@ -14,6 +14,7 @@ from openvlharness.base.dates import find_dates
 from openvlharness.base.numerals import NUMBER_WORDS
 from openvlharness.base.units import Unit
 from openvlharness.documents.field_query import answer_from_fields
+from openvlharness.documents.line_items import find_item_cost
 from openvlharness.documents.printed_values import find_amounts, squeeze
 from openvlharness.documents.receipt_terms import StandardField, standard_field
 from openvlharness.documents.receipts import PrintedDocument, find_standard_field
@@ -56,6 +57,9 @@ FORMS: dict[str, Operation] = {
     rf"(?P<spent>(?:did|have) (?:i|we) (?:spend|spent|pay|paid)|was (?:spent|paid|charged))"
     rf" {_ALL}": "sum",
     rf"how much (?:is|was|were) (?:the )?{_FIELD} {_ALL}": "sum",
+    rf"(?:how much|what) did (?:the )?{_FIELD} cost {_ALL}": "sum",
+    r"(?:how much|what) (?:did|have) (?:i|we) (?P<kind>spen[dt] on|pa(?:y|id) for) "
+    rf"(?:the )?{_FIELD} {_ALL}": "sum",
     rf"{_WHAT} (?:average|mean) (?:of the )?{_FIELD} {_OF_FILES}": "average",
     rf"{_WHAT} (?:average|mean) (?:total|of FILES|of the totals)": "average",
     rf"{_WHAT} difference (?:between|in) (?:the )?{_FIELD}"
@@ -77,7 +81,9 @@ class AcrossFilesQuery:
 
     operation: Operation
     field: StandardField | str
-    """A receipt's usual field, or else the words of a label."""
+    """A receipt's usual field, or else the words of a label or of a line item."""
+    may_be_category: bool
+    """Whether the words may also cover items with other names, as "coffee" covers a latte."""
     asks_which: bool
     """Whether the answer is the file, and not its value."""
     is_named: bool
@@ -112,6 +118,7 @@ class AcrossFilesQuery:
         return cls(
             operation="max" if parts.get("max") else operation,
             field=field,
+            may_be_category=bool(parts.get("kind")) and isinstance(field, str),
             asks_which=asks_which,
             is_named=bool(files and files["named"]),
             noun=(noun or ("" if files else parts.get("one")) or "").removesuffix("s"),
@@ -147,6 +154,8 @@ class FileValue:
     currencies: frozenset[Unit]
     """The currency that is printed with it, or else all those in its file."""
     doubt: str
+    is_item: bool = False
+    """Whether it is the cost of a line item, and not the value of a label."""
 
     @property
     def description(self) -> str:
@@ -195,7 +204,8 @@ def answer_across_files(
 def _read_value(
     field: StandardField | str, file: str, document: PrintedDocument
 ) -> FileValue | None:
-    if not (printed := _find_field(field, document)):
+    item = _find_item(field, document)
+    if not (printed := item or _find_field(field, document)):
         return None
     doubt = "" if printed.basis == "quoted" else printed.explanation
     if len(document.pages) < document.page_count:
@@ -214,13 +224,19 @@ def _read_value(
     if re.search(r"(?<![\d.,])\d+\.\d{3}(?![.,]?\d)", amount.text):
         doubt = f"the point in {amount.text} may or may not separate thousands"
     in_file = (each for line in document.lines for each in find_amounts(line.text))
-    amounts = [amount] if amount.currency or isinstance(field, str) else in_file
+    is_money = isinstance(field, StandardField) or item is not None
+    amounts = in_file if is_money and not amount.currency else [amount]
     currencies = frozenset(each.currency for each in amounts if each.currency)
     if any(currency.size != 1 for currency in currencies):
         doubt = "it has amounts in cents or pence"
-    is_credit = isinstance(field, StandardField) and document.is_refund
-    value = -abs(amount.value) if is_credit else amount.value
-    return FileValue(name, printed, value, currencies, doubt)
+    value = -abs(amount.value) if is_money and document.is_refund else amount.value
+    return FileValue(name, printed, value, currencies, doubt, is_item=item is not None)
+
+
+def _find_item(field: StandardField | str, document: PrintedDocument) -> DerivedAnswer | None:
+    if isinstance(field, StandardField):
+        return None
+    return find_item_cost(field.removeprefix("total "), document)
 
 
 def _find_field(field: StandardField | str, document: PrintedDocument) -> DerivedAnswer | None:
@@ -232,7 +248,8 @@ def _find_field(field: StandardField | str, document: PrintedDocument) -> Derive
 
 
 def _has_field(field: StandardField | str, page: DocumentPage) -> bool:
-    return _find_field(field, PrintedDocument([page])) is not None
+    document = PrintedDocument([page])
+    return bool(_find_item(field, document) or _find_field(field, document))
 
 
 def _comparison_doubt(
@@ -244,11 +261,15 @@ def _comparison_doubt(
     is_invoice = {bool(re.search(r"(?im)^invoice\b|\tinvoice\b", each.text)) for each in documents}
     if query.noun in ("receipt", "invoice", "bill") and len(is_invoice) > 1:
         return "only some of the files are invoices, and all were included"
+    if query.may_be_category:
+        return f"only lines that say '{query.field}' were included"
+    if isinstance(query.field, StandardField) or all(each.is_item for each in values):
+        return ""
     labels = {
         squeeze((each.printed.sources[0].quote or "").replace(each.printed.text, ""))
         for each in values
     }
-    return "their labels differ" if isinstance(query.field, str) and len(labels) > 1 else ""
+    return "their labels differ" if len(labels) > 1 else ""
 
 
 def _calculate(operation: Operation, numbers: list[Decimal]) -> Decimal:

@@ -23,6 +23,7 @@ from openvlharness.base.errors import ToolError
 from openvlharness.context import Context
 from openvlharness.documents.field_query import answer_from_fields, field_labels
 from openvlharness.documents.field_question import FieldQuestion
+from openvlharness.documents.line_items import answer_repeated_item
 from openvlharness.documents.page_numbers import PAGE_REFERENCE
 from openvlharness.documents.passage_answer import (
     ScoredSentence,
@@ -239,6 +240,7 @@ class DocumentHandler:
         if field and field.basis != "unchecked":
             yield (field := await self._check_other_pages(field, pages))
         yield await self._answer_from_tables(pages)
+        yield await asyncio.to_thread(answer_repeated_item, self.question, seen)
         yield await self._answer_from_sentences()
         if not any(map(_is_mostly_prose, seen)):
             yield field  # in prose, a loose label is no better than a passage
