@@ -161,6 +161,24 @@ def test_an_item_on_several_lines_of_one_file_is_added_up(ask, server, question)
     assert len(answer.sources) == 2
 
 
+@pytest.mark.parametrize(
+    ("question", "text", "reason"),
+    [
+        (
+            "What did the printer cost?",
+            "Not found in the text",
+            "Delivery, and the total is $70.00",
+        ),
+        ("How much was shipping?", "$30.00", "This is the amount for Delivery"),
+        ("How much were the wires?", "$40.00", "This is the amount for Cables"),
+    ],
+)
+def test_an_item_that_no_line_names_gets_no_other_items_price(ask, server, question, text, reason):
+    answer = ask(question, {"one": invoice("Alder", ("Cables", 2, 20), ("Delivery", 1, 30))})
+    assert (answer.text, answer.basis, server.requests) == (text, "unchecked", [])
+    assert reason in answer.explanation
+
+
 def test_part_of_the_input_gives_no_measured_result(ask, tmp_path):
     files = RECEIPTS | {"cafe": [CAFE, BOOKS]}
     assert "only some of its pages" in ask(TOTAL, files, pages="1").explanation

@@ -114,6 +114,16 @@ def test_items_that_do_not_add_up_are_in_doubt():
     assert {cell.basis for row in found.rows for cell in row.values()} == {"unchecked"}
 
 
+@pytest.mark.parametrize("step", [1, -1], ids=["above", "below"])
+def test_an_items_name_may_be_above_or_below_its_figures(step):
+    items = [("Wash Powder", "2x 0000027817|15.50"), ("Dish Soap", "1x 0000031122|4.20")]
+    lines = [line for item in items for line in item[::step]]
+    text = "\n".join(["Corner Mart", "Tel: 555 0142", *lines, "Total|19.70"])
+    found = find_list("items", ITEM, printed(text))
+    assert texts(found) == [["Wash Powder", "2", "15.50"], ["Dish Soap", "1", "4.20"]]
+    assert found.summary.basis == "quoted"
+
+
 def test_any_table_gives_rows_across_pages_and_keeps_empty_cells():
     heading = "Date|Details|Paid out|Paid in\n"
     first = "03 Mar|Rent|900.00|\n05 Mar|Transfer||250.00\n06 Mar|Grocer|31.20|"

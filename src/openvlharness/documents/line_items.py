@@ -1,4 +1,4 @@
-"""The rows of a list in a document's tables or a receipt's lines, and what an item cost."""
+"""Finding a list's rows in a document's tables or a receipt's lines, and checking their sums."""
 
 from __future__ import annotations
 
@@ -26,12 +26,6 @@ SUM_ROLES = ("subtotal", *TOTAL_WEIGHTS)
 WORD = re.compile(r"[^\W\d_]{3}|[\u3040-\ud7af]")
 LEADING_QUANTITY = re.compile(r"([1-9]\d?|\d{3}(?= ?[xX×] )) ?[xX×*]?\s+(?=[^\W\d_])")
 TRAILING_MARKS = re.compile(r"(?:\s+(?:[xX×*@]|à|\d{8,14}))+\s*$|^\d{8,14}\s*")
-ITEM_COST = re.compile(
-    r"(?:how much (?:is|are|was|were)|what (?:is|was) the (?:total )?cost of"
-    r"|(?:how much|what) did (?:i|we) (?:spend on|pay for)|(?:how much|what) (?:did|do)(?=.* cost))"
-    r"(?: all)?(?: the)? (?!(?:an?|one|each) )(?P<item>[\w '-]+?)(?: cost)?"
-    r"(?: in total| in all| altogether)?[?.]?"
-)
 
 ListRow = dict[str, DerivedAnswer]
 """The cells of one row, by the name of their field. An empty cell is left out."""
@@ -63,40 +57,13 @@ def find_list(
     names = [name for name, part in parts.items() if part == "description"]
     if not all(name in row and WORD.search(row[name].text) for row in rows for name in names):
         rows = []  # a till's lines only look like a table
-    items = list(_receipt_items(document))
+    items = receipt_items(document)
     if "amount" not in parts.values():  # then a till's "price" is what the line cost
         parts |= {name: "amount" for name in parts if item_part(name) == "price"}
     from_lines = [_select_parts(item, columns, parts) for item, _ in items]
     readings = [(rows, amounts), (from_lines, [amount for _, amount in items])]
-    checked = [_check_sum(each, amounts, document) for each, amounts in readings if any(each)]
+    checked = [check_sum(each, amounts, document) for each, amounts in readings if any(each)]
     return min(checked, key=lambda each: each.summary.basis == "unchecked", default=None)
-
-
-def find_item_cost(name: str, document: PrintedDocument) -> DerivedAnswer | None:
-    """Find what a receipt charges for an item: the amounts of the lines that name it, added up.
-
-    It is `quoted` only if one line has exactly that name, and all the lines add up to a total.
-    """
-    wanted, items = set(content_terms(name)), list(_receipt_items(document))
-    named = [(i, v) for i, v in items if wanted <= set(content_terms(i["description"].text))]
-    if not (wanted and named and document.is_receipt):
-        return None
-    if len(named) > 1:
-        lines = " and ".join(f"{i['description'].text} ({i['amount'].text})" for i, _ in named)
-        sources = tuple(item["amount"].sources[0] for item, _ in named)
-        total = sum((value for _, value in named), Decimal(0))
-        return DerivedAnswer(str(total), "unchecked", sources, f"It is the sum of {lines}")
-    ((item, _),) = named
-    if wanted != set(content_terms(description := item["description"].text)):
-        return doubt(item["amount"], f"It is the amount for {description}")
-    return _check_sum([item], [value for _, value in items], document).rows[0]["amount"]
-
-
-def answer_repeated_item(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
-    """Answer "How much were the lamps?" if several lines of a receipt name the item, or decline."""
-    asked = ITEM_COST.fullmatch(question.lower())
-    cost = find_item_cost(asked["item"], PrintedDocument(pages)) if asked else None
-    return cost if cost and len(cost.sources) > 1 else None
 
 
 def _item_parts(columns: Sequence[WantedField]) -> dict[str, str]:
@@ -160,8 +127,15 @@ def _cell(page: DocumentPage, cell: TableCell) -> DerivedAnswer:
     return DerivedAnswer(" ".join(cell.text.split()), "quoted", (source,), "It is in that column.")
 
 
-def _receipt_items(document: PrintedDocument) -> Iterator[tuple[ListRow, Decimal]]:
-    """Yield the parts of each priced line above a receipt's first total, with its amount."""
+def receipt_items(document: PrintedDocument) -> list[tuple[ListRow, Decimal]]:
+    """Return the parts of each priced line above a receipt's first total, with its amount.
+
+    A till prints long names either above or below their figures. The way that names more is taken.
+    """
+    return max((list(_priced_items(document, offset)) for offset in (-1, 1)), key=len)
+
+
+def _priced_items(document: PrintedDocument, offset: int) -> Iterator[tuple[ListRow, Decimal]]:
     end = next((each.position for each in document.amounts if each.role in SUM_ROLES), 0)
     priced = {each.position for each in document.amounts}
     for each in document.amounts:
@@ -169,16 +143,16 @@ def _receipt_items(document: PrintedDocument) -> Iterator[tuple[ListRow, Decimal
             continue
         if (each.role and not each.value) or re.match(r"(?i)\W*total", each.line.text):
             continue
-        above = document.lines[each.position - 1] if each.position - 1 not in priced else None
-        if item := _parse_item(each, above if each.position else None):
+        at = each.position + offset
+        if item := _parse_item(each, document.lines[at] if at >= 0 and at not in priced else None):
             is_discount = each.role == "discount" and each.value > 0
             yield item, -each.value if is_discount else each.value
 
 
-def _parse_item(priced: LabelledAmount, above: PrintedLine | None) -> ListRow:
+def _parse_item(priced: LabelledAmount, adjacent: PrintedLine | None) -> ListRow:
     """Split a line into its description, quantity, unit price and amount.
 
-    A line of figures alone takes its description from the line `above`.
+    A line of figures alone takes its description from the `adjacent` line.
     """
     line, text = priced.line, priced.line.text[: priced.amount.start]
     figures = _quantity_and_price(find_amounts(text), priced.value)
@@ -190,11 +164,11 @@ def _parse_item(priced: LabelledAmount, above: PrintedLine | None) -> ListRow:
         printed["quantity"], text = leading[1], text[leading.end() :]
     item = {part: _quote(line, value) for part, value in printed.items()}
     if not WORD.search(text) or (figures and len(text.split()) == 1 and len(text) < 5):
-        if not above or not WORD.search(above.text) or find_term("not_a_name", above.text):
+        if not adjacent or not WORD.search(adjacent.text) or find_term("not_a_name", adjacent.text):
             return {}
-        if sum(bool(item_part(word)) for word in above.text.split()) > 1:  # the column headings
+        if sum(bool(item_part(word)) for word in adjacent.text.split()) > 1:  # the column headings
             return {}
-        line, text = above, above.text
+        line, text = adjacent, adjacent.text
     return item | {"description": _quote(line, " ".join(TRAILING_MARKS.sub("", text).split()))}
 
 
@@ -233,9 +207,10 @@ def _select_parts(item: ListRow, columns: Sequence[WantedField], parts: dict[str
     return row
 
 
-def _check_sum(
+def check_sum(
     rows: list[ListRow], amounts: Sequence[Decimal], document: PrintedDocument
 ) -> ExtractedList:
+    """Return the rows as a list, which is in doubt unless `amounts` add up to a printed total."""
     total = sum(amounts, Decimal(0))
     sums = [each for each in document.amounts if each.role in SUM_ROLES and not each.in_summary]
     same = next((each for each in sums if abs(each.value - total) <= CENT), None)

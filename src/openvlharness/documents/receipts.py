@@ -50,9 +50,7 @@ RECIPIENT_LABEL = re.compile(
     r"(?i)\b(?:bill(?:ed)?|sold|ship|invoiced?) ?to\b|^(?:to|customer|client)\b"
 )
 
-_DOCUMENT = (
-    r"(?:this|that|the|my) (?:receipt|invoice|bill|purchase|document|image|picture|photo|scan)"
-)
+_DOCUMENT = r"(?:this|that|the|my) (?:receipt|invoice|bill|purchase|order|document|image|picture|photo|scan)"
 _FILLER = re.compile(
     rf" (?:(?:shown|printed|listed|written) )?(?:on|of|in|for) {_DOCUMENT}| here$| in total$"
     r"|^(?:please |can you |could you )+| please$"
@@ -65,7 +63,8 @@ _PARAPHRASES = {
     "total": rf"how much (?:do (?:i|we|they|the customer) (?:pay|spend)"
     rf"|(?:did|does) (?:{_IT}|everything) (?:cost|come to)|(?:is|was) (?:it|{_DOCUMENT}))"
     r"(?: altogether| in all)?",
-    "amount due": r"how much (?:(?:is|was) (?:due|owed|payable)|do (?:i|we) (?:owe|have to pay))",
+    "amount due": r"how much (?:(?:is|was) (?:still )?(?:due|owed|owing|outstanding|payable|left to pay)"
+    r"|do (?:i|we) (?:still )?(?:owe|have to pay))",
     "issuer": rf"(?:where|who) is {_IT} from|who (?:issued|sent) {_IT}"
     rf"|where (?:was {_IT} (?:bought|purchased|made)|did (?:i|we) (?:shop|eat|buy this))",
     "date": rf"(?:when|(?:on )?(?:what|which) (?:date|day)) (?:was|is) {_IT}"

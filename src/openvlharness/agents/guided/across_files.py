@@ -14,7 +14,7 @@ from openvlharness.base.dates import find_dates
 from openvlharness.base.numerals import NUMBER_WORDS
 from openvlharness.base.units import Unit
 from openvlharness.documents.field_query import answer_from_fields
-from openvlharness.documents.line_items import find_item_cost
+from openvlharness.documents.item_query import find_item_cost
 from openvlharness.documents.printed_values import find_amounts, squeeze
 from openvlharness.documents.receipt_terms import StandardField, standard_field
 from openvlharness.documents.receipts import PrintedDocument, find_standard_field

@@ -23,7 +23,13 @@ from openvlharness.base.errors import ToolError
 from openvlharness.context import Context
 from openvlharness.documents.field_query import answer_from_fields, field_labels
 from openvlharness.documents.field_question import FieldQuestion
-from openvlharness.documents.line_items import answer_repeated_item
+from openvlharness.documents.item_query import (
+    answer_unlisted_item,
+    asked_item,
+    find_item_cost,
+    is_printed_in,
+    item_names,
+)
 from openvlharness.documents.page_numbers import PAGE_REFERENCE
 from openvlharness.documents.passage_answer import (
     ScoredSentence,
@@ -240,7 +246,7 @@ class DocumentHandler:
         if field and field.basis != "unchecked":
             yield (field := await self._check_other_pages(field, pages))
         yield await self._answer_from_tables(pages)
-        yield await asyncio.to_thread(answer_repeated_item, self.question, seen)
+        yield await self._answer_from_items(seen)
         yield await self._answer_from_sentences()
         if not any(map(_is_mostly_prose, seen)):
             yield field  # in prose, a loose label is no better than a passage
@@ -272,9 +278,27 @@ class DocumentHandler:
         answer, labels = await asyncio.to_thread(solve), field_labels(pages)
         if (answer and answer.basis != "unchecked") or not (self.search.embedder and labels):
             return answer
-        vectors = await self.search.embedder.embed([self.question, *labels], self.context)
-        cosines = dict(zip(labels, (vectors[1:] @ vectors[0]).tolist(), strict=True))
-        return await asyncio.to_thread(solve, cosines)
+        return await asyncio.to_thread(solve, await self._similarities(self.question, labels))
+
+    async def _similarities(self, text: str, others: Sequence[str]) -> dict[str, float]:
+        """Return the cosine of a text's embedding with that of each of some others."""
+        if not self.search.embedder:
+            return {}
+        vectors = await self.search.embedder.embed([text, *others], self.context)
+        return dict(zip(others, (vectors[1:] @ vectors[0]).tolist(), strict=True))
+
+    async def _answer_from_items(self, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
+        """Answer what an item cost from the lines of a receipt, which may not name it."""
+        if not (name := asked_item(self.question)) or any(map(_is_mostly_prose, pages)):
+            return None
+        document = await asyncio.to_thread(PrintedDocument, pages)
+        if not (names := item_names(document)):
+            return None
+        if cost := find_item_cost(name, document):
+            return await self._check_other_pages(cost, [page.image for page in pages])
+        if len(pages) < len(self.texts) or is_printed_in(name, document):
+            return None
+        return answer_unlisted_item(name, document, await self._similarities(name, names))
 
     async def _answer_from_tables(self, pages: dict[Image, DocumentPage]) -> DerivedAnswer | None:
         """Ask the tables of some pages of one file, after reading those that they continue on."""
