@@ -24,7 +24,7 @@ from openvlharness.trajectory.sources import DerivedAnswer, Source
 
 SUM_ROLES = ("subtotal", *TOTAL_WEIGHTS)
 WORD = re.compile(r"[^\W\d_]{3}|[\u3040-\ud7af]")
-LEADING_QUANTITY = re.compile(r"([1-9]\d?|\d{3}(?= ?[xX×] )) ?[xX×*]?\s+(?=[^\W\d_])")
+LEADING_QUANTITY = re.compile(r"([1-9]\d?|\d{3}(?= ?[xX×] )) ?[xX×*]?\s+(?=[^\W\d_]|\d{8})")
 TRAILING_MARKS = re.compile(r"(?:\s+(?:[xX×*@]|à|\d{8,14}))+\s*$|^\d{8,14}\s*")
 
 ListRow = dict[str, DerivedAnswer]

@@ -50,7 +50,10 @@ RECIPIENT_LABEL = re.compile(
     r"(?i)\b(?:bill(?:ed)?|sold|ship|invoiced?) ?to\b|^(?:to|customer|client)\b"
 )
 
-_DOCUMENT = r"(?:this|that|the|my) (?:receipt|invoice|bill|purchase|order|document|image|picture|photo|scan)"
+_DOCUMENT = (
+    r"(?:this|that|the|my) "
+    r"(?:receipt|invoice|bill|purchase|order|document|image|picture|photo|scan)"
+)
 _FILLER = re.compile(
     rf" (?:(?:shown|printed|listed|written) )?(?:on|of|in|for) {_DOCUMENT}| here$| in total$"
     r"|^(?:please |can you |could you )+| please$"
@@ -63,7 +66,8 @@ _PARAPHRASES = {
     "total": rf"how much (?:do (?:i|we|they|the customer) (?:pay|spend)"
     rf"|(?:did|does) (?:{_IT}|everything) (?:cost|come to)|(?:is|was) (?:it|{_DOCUMENT}))"
     r"(?: altogether| in all)?",
-    "amount due": r"how much (?:(?:is|was) (?:still )?(?:due|owed|owing|outstanding|payable|left to pay)"
+    "amount due": r"how much (?:(?:is|was) (?:still )?"
+    r"(?:due|owed|owing|outstanding|payable|left to pay)"
     r"|do (?:i|we) (?:still )?(?:owe|have to pay))",
     "issuer": rf"(?:where|who) is {_IT} from|who (?:issued|sent) {_IT}"
     rf"|where (?:was {_IT} (?:bought|purchased|made)|did (?:i|we) (?:shop|eat|buy this))",
