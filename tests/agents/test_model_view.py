@@ -10,6 +10,7 @@ from PIL import Image
 from openvlharness.base.errors import UnavailableError
 from openvlharness.optimizers.prompting import proposed_prompt
 from tests.support.code_agent import needs_confinement
+from tests.support.documents import write_pdf as write_text_pdf
 from tests.support.images import SquareFinder, draw_squares
 from tests.support.pdf_syntax import show, write_pdf
 from tests.support.providers import ScriptedReply, call_reply, request_images, text_of, zoom_reply
@@ -97,6 +98,19 @@ def test_the_outline_has_numbered_headings_and_a_printed_page_number_is_followed
     assert re.findall(r"page (\d+) \(input_image", sent)[:2] in (["5", "7"], ["7", "5"])
 
 
+@pytest.mark.parametrize(("line", "marks"), [(0, (0, 1)), (20, (1, 1)), (39, (1, 0))])
+def test_a_passage_is_marked_where_its_page_goes_on(provider, agent_for, tmp_path, line, marks):
+    lines = [f"Item {n} of the list is here, as are the others." for n in range(40)]
+    lines[line] = "The walrus sleeps."
+    file = write_text_pdf(tmp_path / "list.pdf", [" ".join(lines), "Nothing else."])
+    server = provider(call_reply("Document_Search_Tool", query="walrus"), "<answer>Yes</answer>")
+    agent_for(server, tools=["ocr"]).ask(file, "Does it sleep?")
+    (result,) = (m["content"] for m in server.requests[-1]["messages"] if m["role"] == "tool")
+    (passage,) = re.findall(r"\(input_image_1\):\n(.*?)(?:\n\n|\Z)", result, re.DOTALL)
+    assert "walrus" in passage
+    assert (passage.startswith("… "), passage.endswith(" …")) == marks
+
+
 @needs_confinement
 def test_a_search_lists_every_page_with_its_words_and_code_gets_all_the_text(provider, agent_for):
     search = call_reply("Document_Search_Tool", query="exhibits")
@@ -168,6 +182,7 @@ def test_edited_boxes_are_what_code_and_the_answer_get(provider, grounded):
     (found,) = answer.detections
     assert found.boxes.tolist() == [[600, 100, 700, 200], [800, 0, 900, 100]]
     assert "[600.0, 800.0]" in text_of(server.requests[-1])
+    assert "numbered anew" in text_of(server.requests[-1])
     assert answer.basis == "unchecked"
 
 

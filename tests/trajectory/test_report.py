@@ -374,13 +374,13 @@ def test_interleaved_calls_keep_their_own_events(open_report):
     ]
 
 
-def test_a_cancelled_run_shows_what_did_not_finish(open_report):
+def test_a_killed_run_shows_what_did_not_finish(open_report):
     context = two_groundings_context()
     record_call(context, "OCR_Tool")
     context.begin_event(ModelCalled("m", "solver"))
     page = open_report(context)
 
-    assert page.locator(".status").inner_text() == "Stopped"
+    assert page.locator(".status").inner_text() == "Interrupted"
     assert page.locator(".time").all_inner_texts() == ["250 ms"] * 2 + ["Did not finish"] * 2
 
 

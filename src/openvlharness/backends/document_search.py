@@ -81,6 +81,7 @@ class PageHit:
     image: Image
     page: DocumentPage
     passage: str
+    """An ellipsis marks each end at which the page goes on."""
     sentence: QuotableSentence
 
 
@@ -281,4 +282,6 @@ def _visible_hit(image: Image, page: DocumentPage, found: Passage, terms: Terms)
     if not passages or not (sentences := rank_sentences(page_sentences(page), terms, found.terms)):
         return None
     passage = max(passages, key=lambda passage: len(wanted.intersection(passage.terms)))
-    return PageHit(image, page, passage.text, sentences[0])
+    before, _, after = page.text.partition(passage.text)
+    text = "… " * bool(before.strip()) + passage.text + " …" * bool(after.strip())
+    return PageHit(image, page, text, sentences[0])

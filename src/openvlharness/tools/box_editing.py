@@ -17,6 +17,7 @@ from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandl
 from openvlharness.tools.grounding import ModelBox, detections_evidence, detections_layer
 
 MAX_ADDED_BOXES = 300
+RENUMBERED = "The boxes are numbered anew; use these numbers from now on."
 
 
 class BoxEditingTool(Capability):
@@ -62,7 +63,7 @@ class BoxEditingTool(Capability):
             binding.value = edited
         return replace(
             evidence,
-            text=evidence.text if len(edited) else "No boxes are left.",
+            text=f"{RENUMBERED}\n{evidence.text}" if len(edited) else "No boxes are left.",
             values={} if binding else {f"segment_{slugify(args.query)}": edited},
             summary=f"{len(edited)} after dropping {len(dropped)} and adding {len(args.add)}",
             layers=layers,

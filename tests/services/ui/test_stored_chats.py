@@ -79,7 +79,7 @@ def test_a_server_that_is_killed_in_a_question_loses_nothing(
             with ui_process(model, tmp_path, urlsplit(url).port):
                 expect(banner).to_be_empty()
                 for _ in ("as it reconnects", "after a reload"):
-                    expect(page.locator(".status")).to_have_text(["Unchecked", "Stopped"])
+                    expect(page.locator(".status")).to_have_text(["Unchecked", "Interrupted"])
                     expect(page.locator("h1")).to_have_text(
                         ["What is on the left?", "And in this one?"]
                     )

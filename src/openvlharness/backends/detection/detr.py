@@ -153,8 +153,13 @@ def _find_doubt(found: Detections, candidates: Detections) -> str:
     if len(found) > MAX_RELIABLE_COUNT:
         return "in a crowd, some are easily missed"
     is_other = iou(candidates.boxes, found.boxes).max(axis=1) < DISTINCT_IOU
-    if found.scores.min() < FIRM_SCORE or (candidates.scores[is_other] > MAX_RIVAL_SCORE).any():
-        return "some candidates are borderline"
+    weak = int((found.scores < FIRM_SCORE).sum())
+    weakest = f"the {weak} with the lowest scores" if weak > 1 else "the one with the lowest score"
+    doubts = [f"{weakest} may be something else"] if weak else []
+    if (candidates.scores[is_other] > MAX_RIVAL_SCORE).any():
+        doubts.append("a borderline candidate was left out")
+    if doubts:
+        return ", and ".join(doubts)
     if box_areas(found.boxes).min() < TINY_AREA_FRACTION * np.prod(found.image.size):
         return "some are too small to be sure of"
     return ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -34,6 +35,7 @@ from openvlharness.trajectory.events import ProgressUpdated
 
 WHISPER_MODEL = "openai/whisper-base"
 ACCURATE_WHISPER_MODEL = "openai/whisper-small"
+RETRY_SECONDS = 300
 MIN_SURE_LOG_PROBABILITY = -0.35
 MAX_NO_SPEECH_PROBABILITY = 0.6
 MAX_COMPRESSION_RATIO = 2.4  # text that compresses better is a loop
@@ -116,12 +118,14 @@ class WhisperRecognizer:
         return await self._network.run(lambda net: net.recognize(clip, self.language), context)
 
 
-@dataclass(frozen=True)
+@dataclass
 class CascadeRecognizer:
     """A fast recognizer, and a slower, better one for the clips of which the first is unsure."""
 
     fast: ClipRecognizer
     accurate: ClipRecognizer
+    _error: str = ""
+    _retry_at: float = 0.0
 
     @property
     def name(self) -> str:
@@ -135,11 +139,13 @@ class CascadeRecognizer:
         heard = await self.fast.recognize(clip, context)
         if heard.log_probability >= MIN_SURE_LOG_PROBABILITY:
             return heard
-        try:
-            return await self.accurate.recognize(clip, context)
-        except UnavailableError as error:
-            context.degrade("speech_unsure", f"Some words may be misheard: {error}")
-            return heard
+        if time.monotonic() >= self._retry_at:  # a failed download is not repeated for each clip
+            try:
+                return await self.accurate.recognize(clip, context)
+            except UnavailableError as error:
+                self._error, self._retry_at = str(error), time.monotonic() + RETRY_SECONDS
+        context.degrade("speech_unsure", f"Some words may be misheard: {self._error}")
+        return heard
 
 
 class _WhisperNetwork:

@@ -198,6 +198,12 @@ function wasStopped({ error }) {
   return (error?.message ?? error) === "stopped";
 }
 
+/** Tests for a call with no end on record. Stopping a question ends its calls; a kill does not. */
+function wasKilled({ events }) {
+  const count = (...types) => events.filter((event) => types.includes(event.body.type)).length;
+  return count("model_called", "tool_called") > count("model_replied", "tool_returned");
+}
+
 /** Returns a step's non-empty layers, each with its region on the original image. */
 function collectLayers(step, images) {
   return (findResult(step)?.layers ?? []).flatMap((layer, index) => {

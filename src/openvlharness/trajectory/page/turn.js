@@ -8,6 +8,11 @@ function describeStatus({ status, basis = "unchecked" }) {
   return STATUSES[status] ?? { name: toSentenceCase(status), tone: "warn" };
 }
 
+function describeUnanswered(turn, live) {
+  if (live) return { name: "Working", tone: "busy" };
+  return wasKilled(turn) ? { name: "Interrupted", tone: "warn" } : { name: "Stopped", tone: "idle" };
+}
+
 /**
  * Renders a turn's status, answer, warnings and metadata. An optional `annotation`, such as a
  * grade, overrides the status's `name` and `tone` and adds a `node`. `showSource` is called with
@@ -15,7 +20,7 @@ function describeStatus({ status, basis = "unchecked" }) {
  */
 function renderAnswerCard(turn, { live, annotation, images }, showSource) {
   const { answer } = turn;
-  const waiting = live ? { name: "Working", tone: "busy" } : { name: "Stopped", tone: "idle" };
+  const waiting = describeUnanswered(turn, live);
   const { name, tone } = annotation?.name ? annotation : answer ? describeStatus(answer) : waiting;
   const degraded = filterBodies(turn.events, "noted").filter((noted) => noted.degraded);
   const warnings = [...new Set(degraded.map((noted) => noted.text))];
@@ -63,6 +68,7 @@ function renderAnswerBody({ text, value, error, basis }) {
 }
 
 function renderPendingBody(turn, live) {
+  if (!live && wasKilled(turn)) return h("p.prose", "The program quit before it had an answer.");
   if (!live) return h("p.prose", "The run ended before there was an answer.");
   const {
     task = "Looking for the answer",
