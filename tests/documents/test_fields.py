@@ -136,6 +136,31 @@ def test_typed_boxes_are_controls_but_bullets_are_not():
     assert controls(form) == [("Small", False, "Size"), ("Large", True, "Size")]
 
 
+@pytest.mark.parametrize("size", [24, 32, 48])
+def test_round_letters_and_brackets_in_text_are_no_controls(size):
+    form = DrawnForm((1400, 500))
+    lines = "REPORT TO OUR OWNERS", "Board Of Orthotists, OTR", "call verify () or f (y) to go on"
+    for row, line in enumerate(lines):
+        form.text(30, 30 + 3 * size * row, line, size)
+    assert controls(form) == []
+
+
+def test_hollow_bullets_are_no_radio_buttons():
+    form = DrawnForm()
+    for y, line in ((30, "Draw a chart"), (90, "Present it")):
+        form.draw.ellipse((30, y + 9, 44, y + 23), outline="black")
+        form.text(60, y, line, 24)
+    assert controls(form) == []
+
+
+def test_radio_buttons_that_were_read_as_letters_are_found():
+    form = DrawnForm()
+    for y, label in ((30, "Other"), (60, "None")):
+        form.radio(30, y, label, on=False)
+        form.regions[-1] = TextRegion(f"O{label}", (28, *form.regions[-1].box[1:]), 0.9)
+    assert [checked for _, checked, _ in controls(form)] == [False, False]
+
+
 @pytest.mark.parametrize("text", ["", ":", "___", "?", "Name:", "a: b: c:", "(", "[x]"])
 @pytest.mark.parametrize("box", [(0, 0, 0, 0), (-20, -5, 40, 9), (790, 495, 900, 520)])
 def test_odd_regions_give_no_values_from_outside_themselves(text, box):

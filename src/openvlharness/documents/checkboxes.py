@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,14 +21,19 @@ from openvlharness.media.document import Checkbox
 from openvlharness.media.geometry import Box
 
 Gray = NDArray[np.int16]
+Shape = Literal["square", "round", "toggle", "glyph", "brackets"]
 
 GLYPH = re.compile(r"[☐□▢❏❑○◯☑☒⊠◉⦿●■]|(?<!\w)(?:\[ ?[xX✓✔]? ?\]|\( ?[xX✓✔•]? ?\))")
 TICKED_GLYPH = re.compile(r"[☑☒⊠◉⦿●■xX✓✔•]")
-BULLETS = "○●■□"  # these are controls only if the page shows both states
+# Bullets, and brackets as in code or a formula, are controls only if the page shows both states.
+AMBIGUOUS_GLYPH = re.compile(r"[○●■□]|\(\S?\)|\[\]")
+# Not the O of "OYes" or "O Yes", which is how OCR reads a radio button.
+ROUND_LETTER = re.compile(r"(?<=[\w.])[Oo0e]|[Oo0e](?![A-Z][a-z])(?=[\w.])")
 MISREAD_CONTROL = re.compile(r"^(?:[OoxX0©®@口√✓✔]\s|\W+)|\s[OoxX©®口]$")
 
 INK_CONTRASTS = (60, 14)  # the second finds the pale outline of a control that is off
 MIN_CONTROL_PIXELS = 8
+MIN_RADIO_SIZE, MAX_LETTER_GAP = 0.55, 0.2  # in line heights
 MIN_SHAPE_MATCH = 0.88
 MAX_EMPTY_INK, MIN_TICKED_INK = 0.03, 0.12
 MAX_LABEL_GAP = 2.0  # in line heights
@@ -39,9 +45,11 @@ class _Control:
 
     box: Box
     checked: bool | None
-    shape: Literal["square", "round", "toggle", "glyph"]
+    shape: Shape
     ambiguous: bool = False
     """Whether it could be a letter, a bullet or an icon, if there is no other like it."""
+    is_tight: bool = False
+    """Whether other ink is as close to it as the next letter of a word."""
 
 
 def find_checkboxes(
@@ -52,6 +60,7 @@ def find_checkboxes(
     if pixels is not None:
         gray = np.asarray(pixels.convert("L"), np.int16)
         found = [control for region in regions for control in _drawn_controls(gray, region)]
+        found = [control for control in found if not _is_letter(control, regions)]
         # Toggles first, since a toggle's knob alone looks like a radio button.
         for control in sorted(found, key=lambda control: control.shape != "toggle"):
             if not any(contains(other.box, control.box) for other in controls):
@@ -66,7 +75,9 @@ def find_checkboxes(
         for match in matches:
             box, checked = region.stripped_slice(*match.span()).box, TICKED_GLYPH.search(match[0])
             if not any(_are_near(box, control.box) for control in controls):
-                glyphs.append(_Control(box, bool(checked), "glyph", match[0] in BULLETS))
+                shape: Shape = "brackets" if match[0][0] in "([" else "glyph"
+                is_ambiguous = bool(AMBIGUOUS_GLYPH.fullmatch(match[0]))
+                glyphs.append(_Control(box, bool(checked), shape, is_ambiguous))
         cuts = [0, *(cut for match in matches for cut in match.span()), len(region.text)]
         texts += [region.stripped_slice(*span) for span in zip(cuts[::2], cuts[1::2], strict=True)]
     texts = [text for text in texts if re.search(r"\w\W*\w|[1-9]", text.text)]
@@ -114,8 +125,26 @@ def _drawn_controls(gray: Gray, region: TextRegion) -> Iterator[_Control]:
                     continue
                 window = np.s_[upper:lower, start:end]
                 box = (start, first + upper, end, first + lower)
-                if control := _classify(ink[window], strip[window], box):
-                    yield control
+                if not (control := _classify(ink[window], strip[window], box)):
+                    continue
+                gap = math.ceil(MAX_LETTER_GAP * size)
+                is_tight = columns[max(0, start - gap) : start].any() or columns[end:][:gap].any()
+                if control.shape != "round" or lower - upper >= MIN_RADIO_SIZE * size:  # no bullet
+                    yield replace(control, is_tight=bool(is_tight))
+
+
+def _is_letter(control: _Control, regions: Sequence[TextRegion]) -> bool:
+    """Whether a round shape is set as closely as a letter, where a word has an O or its like."""
+    return (
+        control.shape == "round"
+        and control.is_tight
+        and any(
+            _are_near(region.slice(*match.span()).box, control.box)
+            for region in regions
+            if contains(region.box, control.box)
+            for match in ROUND_LETTER.finditer(region.text)
+        )
+    )
 
 
 def _isolated_spans(ink: Mask, core: Mask, middle: int, size: int) -> Iterator[tuple[int, int]]:
