@@ -7,7 +7,7 @@ from __future__ import annotations
 import asyncio
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -267,6 +267,14 @@ def name_track(track: ObjectTrack, tracks: VideoTracks) -> str:
     if len(row) == 1:
         return f"the {ordinal(tracks.tracks.index(track))} {noun}"
     return name_by_position(row.index(track), len(row), noun)
+
+
+def join_sentences(sentences: Iterable[str]) -> str:
+    return " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
+
+
+def join_with_and(items: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
 
 
 def _median_x(track: ObjectTrack) -> float:
