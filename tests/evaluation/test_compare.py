@@ -4,7 +4,11 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
-from openvlharness.evaluation.summary import paired_difference_interval, sign_test, wilson_interval
+from openvlharness.evaluation.significance import (
+    paired_difference_interval,
+    sign_test,
+    wilson_interval,
+)
 from tests.support.browser import chromium, offline_page
 from tests.support.evaluations import doubling_model, write_doubling_dataset
 

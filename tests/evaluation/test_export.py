@@ -11,7 +11,7 @@ import pytest
 
 from openvlharness.base.delimited import escape_formula, unescape_formula
 from openvlharness.benchmarks.tables import read_table
-from openvlharness.evaluation.export import write_workbook
+from openvlharness.evaluation.xlsx import write_workbook
 from tests.support.evaluations import row_number_in, write_rows
 
 TEXTS = ["@SUM(A1)", "+cmd|calc", "'=quoted", "-7", "Łódź 서울"]

@@ -21,14 +21,9 @@ from openvlharness.cli.output import format_table
 from openvlharness.cli.steps import format_disabled_tools
 from openvlharness.evaluation.compare import ComparedRun, RunComparison
 from openvlharness.evaluation.dataset_runner import EvalCallbacks
+from openvlharness.evaluation.significance import SIGNIFICANCE_LEVEL, Interval
 from openvlharness.evaluation.store import ResultStore, total_usage
-from openvlharness.evaluation.summary import (
-    SIGNIFICANCE_LEVEL,
-    Interval,
-    RowCount,
-    Summary,
-    score_is_row_mean,
-)
+from openvlharness.evaluation.summary import RowCount, Summary, score_is_row_mean
 from openvlharness.optimizers.budget import JobStatus, sum_usage
 from openvlharness.trajectory.events import NoteRecorded, ProgressUpdated, TrajectoryEvent
 

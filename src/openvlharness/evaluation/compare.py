@@ -12,16 +12,15 @@ from openvlharness.base.text import Json, json_hash, one_line, pluralize, to_jso
 from openvlharness.evaluation.damage import DamageError, check_dataset
 from openvlharness.evaluation.input_hashes import file_digests
 from openvlharness.evaluation.run_folder import RunFolder, enclosing_run, is_locked
-from openvlharness.evaluation.store import InputFile, ResultStore, RowResult, total_usage
-from openvlharness.evaluation.summary import (
-    SUMMARY_FILE,
+from openvlharness.evaluation.significance import (
     Interval,
-    Summary,
     paired_difference_interval,
     sign_test,
     to_percentage_points,
     wilson_interval,
 )
+from openvlharness.evaluation.store import InputFile, ResultStore, RowResult, total_usage
+from openvlharness.evaluation.summary import SUMMARY_FILE, Summary
 from openvlharness.trajectory.report import bundle_scripts, bundle_styles, render_standalone_page
 
 MAX_NAMED_SETTINGS = 3

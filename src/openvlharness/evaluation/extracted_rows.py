@@ -17,8 +17,9 @@ from openvlharness.api.extracted_row import ExtractedRow
 from openvlharness.base.dates import DateOrder, PrintedDate, find_dates
 from openvlharness.base.text import Json, one_line, to_json
 from openvlharness.documents.receipts import dotted_date_order
-from openvlharness.evaluation.export import SheetCell, write_safe_csv, write_workbook
+from openvlharness.evaluation.export import write_safe_csv
 from openvlharness.evaluation.store import RowResult
+from openvlharness.evaluation.xlsx import SheetCell, write_workbook
 from openvlharness.trajectory.sources import DerivedAnswer, Source
 
 TABLE_SUFFIXES = (".csv", ".xlsx", ".jsonl")

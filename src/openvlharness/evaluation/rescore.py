@@ -32,7 +32,6 @@ from openvlharness.benchmarks.tables import read_table
 from openvlharness.config.schema import EvaluationSection
 from openvlharness.config.validation import validate_as
 from openvlharness.evaluation.dataset_runner import DatasetRunner, EvalCallbacks
-from openvlharness.evaluation.export import TRUNCATION_MARKER
 from openvlharness.evaluation.grading import RowGrader
 from openvlharness.evaluation.identity import config_fingerprint, model_prices
 from openvlharness.evaluation.judge import JudgeConfig, JudgeModel, build_judge, load_judge_config
@@ -46,6 +45,7 @@ from openvlharness.evaluation.spec import (
 )
 from openvlharness.evaluation.store import ResultStore, RowVerdict
 from openvlharness.evaluation.summary import RowCount, Summary
+from openvlharness.evaluation.xlsx import TRUNCATION_MARKER
 
 CUSTOM_DATA_NAME = "auto"
 # The settings that rescoring takes from the stored run, unless the user gives them again.

@@ -15,7 +15,7 @@ import numpy as np
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.text import Json, json_hash
-from openvlharness.evaluation.summary import Interval, sign_test
+from openvlharness.evaluation.significance import Interval, sign_test
 from openvlharness.optimizers.folder import JobFolder
 from openvlharness.optimizers.protocol import PUBLISHED_SEEDS
 from openvlharness.optimizers.sealed import SealedResult, paired_scores, read_sealed

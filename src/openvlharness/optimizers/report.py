@@ -21,7 +21,7 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.files import Journal, write_atomically
 from openvlharness.base.text import Json, pluralize, to_json
 from openvlharness.evaluation.run_folder import find_folders_with, is_locked
-from openvlharness.evaluation.summary import (
+from openvlharness.evaluation.significance import (
     SIGNIFICANCE_LEVEL,
     paired_difference_interval,
     sign_test,
