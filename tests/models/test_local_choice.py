@@ -14,7 +14,7 @@ from openvlharness.models.local import (
     DEFAULT_GPU_MODEL,
     FALLBACK_MODEL,
     LocalModel,
-    MissingModel,
+    missing_default_model,
 )
 from openvlharness.models.local.engine import upcast_matmuls
 from openvlharness.models.weights import WeightsManager, best_device, best_dtype
@@ -114,7 +114,7 @@ async def test_a_default_whose_weights_cannot_be_downloaded_falls_back_then(
 @pytest.mark.weights
 async def test_the_placeholder_without_torch_behaves_as_the_default_model_would():
     real = await LocalModel(WeightsManager(), DEFAULT_CPU_MODEL).profile(Context())
-    placeholder = (await MissingModel().profile(Context())).model_dump(exclude_unset=True)
+    placeholder = (await missing_default_model().profile(Context())).model_dump(exclude_unset=True)
     assert placeholder["routing"] == "embeddings"
     assert placeholder == real.model_dump(include=set(placeholder))
 

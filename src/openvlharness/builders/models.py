@@ -115,10 +115,10 @@ class ConfiguredModels:
 
     def _build_local(self, name: str, entry: ModelSection, spec: LocalModelSpec) -> ChatModel:
         from openvlharness.hub.models import has_extra, require_local_extra
-        from openvlharness.models.local import IN_PROCESS_FEATURE, LocalModel, MissingModel
+        from openvlharness.models.local import IN_PROCESS_FEATURE, LocalModel, missing_default_model
 
         if spec.name is None and has_extra("documents") and not has_extra("local"):
-            return MissingModel()
+            return missing_default_model()
         require_local_extra(IN_PROCESS_FEATURE)
         self._local_models[name] = LocalModel(
             self._runtime.weights,

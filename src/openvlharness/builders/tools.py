@@ -36,9 +36,12 @@ from openvlharness.config.tools import (
     SpeechToolSection,
     ToolSection,
 )
-from openvlharness.context import Context
 from openvlharness.hub.models import require_local_extra
-from openvlharness.models.types import ChatModel, ModelProfile, ModelReply, ModelRequest
+from openvlharness.models.types import (
+    ChatModel,
+    ModelProfile,
+    PlaceholderModel,
+)
 from openvlharness.runtime import Runtime
 from openvlharness.tools.base import Tool
 from openvlharness.tools.box_editing import BoxEditingTool
@@ -253,26 +256,18 @@ def build_standalone_tools(config: Config, runtime: Runtime) -> tuple[list[Tool]
 
 
 class _ExplicitModels(ConfiguredModels):
-    """The configured models, with a null model in place of the default one."""
+    """The configured models, with a placeholder in place of the default one."""
 
     def is_configured(self, name: str | None) -> bool:
         entry = self._config.services.models[name or self._config.main_model]
         return bool(entry.name or entry.alias)
 
     def get(self, name: str | None = None) -> ChatModel:
-        return super().get(name) if self.is_configured(name) else _NullModel()
-
-
-class _NullModel:
-    """A placeholder for no language model, with which web tools return their text unsummarised."""
-
-    name = "no model"
-
-    async def profile(self, context: Context) -> ModelProfile:
-        return ModelProfile(calls_tools=False, writes_json=False)
-
-    async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
-        raise UnavailableError("no language model is configured; give --model")
-
-    async def count_tokens(self, text: str, context: Context) -> int | None:
-        return None
+        if self.is_configured(name):
+            return super().get(name)
+        # With this model, the web tools return their text unsummarised.
+        return PlaceholderModel(
+            "no model",
+            ModelProfile(calls_tools=False, writes_json=False),
+            lambda: UnavailableError("no language model is configured; give --model"),
+        )

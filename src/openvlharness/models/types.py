@@ -332,6 +332,24 @@ class WrapperModel:
         return await self.model.count_tokens(text, context)
 
 
+@dataclass(eq=False)
+class PlaceholderModel:
+    """A stand-in for a chat model that is not available. It fails only when it is asked."""
+
+    name: str
+    fixed_profile: ModelProfile
+    make_error: Callable[[], Exception]
+
+    async def profile(self, context: Context) -> ModelProfile:
+        return self.fixed_profile
+
+    async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
+        raise self.make_error()
+
+    async def count_tokens(self, text: str, context: Context) -> int | None:
+        return None
+
+
 @dataclass(frozen=True)
 class ModelProvider:
     """A hosted API that `--model PREFIX/NAME` selects, with its profile family and key variable."""

@@ -18,7 +18,7 @@ from openvlharness.models import weights as models_weights
 from openvlharness.models.local.checkpoint import ModelCheckpoint, profile_from_rules
 from openvlharness.models.local.codec import offered_tools
 from openvlharness.models.local.engine import GenerationJob, InferenceEngine
-from openvlharness.models.types import ModelProfile, ModelReply, ModelRequest
+from openvlharness.models.types import ModelProfile, ModelReply, ModelRequest, PlaceholderModel
 from openvlharness.models.weights import DynamicBatcher, LoadedModel, WeightsManager, best_device
 from openvlharness.trajectory.events import has_note
 
@@ -144,26 +144,14 @@ class LocalModel:
         return defaults[1:] if device == "cpu" else defaults
 
 
-class MissingModel:
+def missing_default_model() -> PlaceholderModel:
     """The default model in an install that has the documents extra but no PyTorch.
 
     It has the profile of `DEFAULT_CPU_MODEL`, and fails only when it is asked, so that what code
     settles still gets an answer.
     """
-
-    name = "none"
-
-    def __init__(self) -> None:
-        self._profile = ModelProfile(**profile_from_rules("idefics3", parameters=500_000_000))
-
-    async def profile(self, context: Context) -> ModelProfile:
-        return self._profile
-
-    async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
-        raise MissingExtraError(IN_PROCESS_FEATURE, "local")
-
-    async def count_tokens(self, text: str, context: Context) -> int | None:
-        return None
+    profile = ModelProfile(**profile_from_rules("idefics3", parameters=500_000_000))
+    return PlaceholderModel("none", profile, lambda: MissingExtraError(IN_PROCESS_FEATURE, "local"))
 
 
 def _check_request(request: ModelRequest, checkpoint: ModelCheckpoint) -> None:
