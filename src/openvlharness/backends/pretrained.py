@@ -6,6 +6,7 @@ import asyncio
 import ctypes
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -47,8 +48,9 @@ class PretrainedModel(Generic[T]):
     device: str
     loader: Callable[[Path, str], T]
     uses_transformers: bool = True
-    extra: str = "local"
-    """The package extra that has the network's libraries."""
+    extra: str | None = "local"
+    """The package extra that has the network's libraries. None for another project's package."""
+    local_files_only: bool = False
 
     def __post_init__(self) -> None:
         self._folder_and_device: tuple[Path, str] | None = None
@@ -83,15 +85,19 @@ class PretrainedModel(Generic[T]):
     async def _ensure_loaded(self, context: Context) -> tuple[LoadedModel[T], str]:
         async with self._lock:
             if self._folder_and_device is None:
-                models.require_extra(self.name, self.extra)
-                folder = await models.fetch_model(self.name, context)
+                if self.extra:
+                    models.require_extra(self.name, self.extra)
+                source = self.name
+                if self.local_files_only:
+                    source = await asyncio.to_thread(_local_model_path, self.name)
+                folder = await models.fetch_model(source, context)
                 self._digest = await asyncio.to_thread(model_digest, self.name)
                 device = await asyncio.to_thread(models_weights.best_device, self.device)
                 self._folder_and_device = folder, device
         folder, device = self._folder_and_device
         key = self.loader, self._digest, folder, device
         load = partial(self._load, folder, device)
-        exclusive = self.uses_transformers
+        exclusive = self.uses_transformers or not self.extra  # another project may use it too
         return await self.weights.load(key, self.name, load, context, exclusive=exclusive), device
 
     def _load(self, folder: Path, device: str) -> T:
@@ -106,6 +112,18 @@ class PretrainedModel(Generic[T]):
                 f"cannot load {self.name}: {one_line(str(error) or repr(error), 200)}; "
                 f"check the files in {folder}, or name another model"
             ) from error
+
+
+def _local_model_path(name: str) -> str:
+    """Return a model's directory, which is `name` itself or its entry in the hub's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(name).expanduser().is_dir():
+        return name
+    with suppress(ValueError):
+        if isinstance(file := try_to_load_from_cache(name, "model.safetensors"), str):
+            return str(Path(file).parent)
+    raise UnavailableError(f"{name} is not on this machine; fetch it without local_files_only")
 
 
 def load_pretrained_strict(model_class: Any, folder: Path, **options: Any) -> Any:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import importlib
 import importlib.util
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,11 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
-from openvlharness.base.digests import model_digest
-from openvlharness.base.errors import ConfigError, OvlError, ToolError, UnavailableError
-from openvlharness.base.text import one_line
+from openvlharness.backends.pretrained import PretrainedModel
+from openvlharness.base.errors import ConfigError, ToolError, UnavailableError
 from openvlharness.context import Context
-from openvlharness.hub import models
 from openvlharness.media.cameras import (
     CalibratedDepth,
     CameraPoses,
@@ -46,7 +42,7 @@ from openvlharness.media.scene import (
     to_center_origin,
     to_corner_origin,
 )
-from openvlharness.models.weights import WeightsManager, best_device, best_dtype
+from openvlharness.models.weights import WeightsManager, best_dtype
 
 R = TypeVar("R")
 
@@ -98,12 +94,16 @@ class ReconstructionEngine:
                 "and give that server_url"
             )
 
+    def load(self, folder: Path, device: str) -> tuple[Any, str]:
+        """Load a checkpoint, and return the network with its device."""
+        os.environ.setdefault("DA3_LOG_LEVEL", "ERROR")
+        module, _, name = self.class_path.partition(":")
+        network_class = getattr(importlib.import_module(module), name)
+        return network_class.from_pretrained(str(folder)).to(device).eval(), device
+
 
 class MultiViewReconstructor:
-    """A reconstructor that runs a feed-forward multi-view network.
-
-    It does not use `PretrainedModel`, since these networks' environments have no transformers.
-    """
+    """A reconstructor that runs a feed-forward multi-view network."""
 
     def __init__(
         self,
@@ -114,13 +114,17 @@ class MultiViewReconstructor:
         device: str = "auto",
         local_files_only: bool = False,
     ) -> None:
-        self._weights = weights
         self._engine = engine
         self._name = model or engine.model
-        self._device = device
-        self._local_files_only = local_files_only
-        self._folder: Path | None = None
-        self._digest: str | None = None  # so that a directory whose weights changed is reloaded
+        self._network = PretrainedModel(
+            weights,
+            self._name,
+            device,
+            engine.load,
+            uses_transformers=False,
+            extra=None,
+            local_files_only=local_files_only,
+        )
 
     async def reconstruct(
         self, images: Sequence[Image], context: Context, intrinsics: IntrinsicsList | None = None
@@ -138,49 +142,13 @@ class MultiViewReconstructor:
     async def run(self, function: Callable[[Any, str], R], context: Context) -> R:
         """Call a function on the loaded network and its device, in a thread."""
         self._engine.require()
-        if self._folder is None:
-            self._digest = await asyncio.to_thread(model_digest, self._name)
-        folder = self._folder = self._folder or await self._download(context)
-        key = (self._engine.class_path, folder, self._digest, self._device)
-        loaded = await self._weights.load(key, self._name, lambda: self._load(folder), context)
         try:
-            return await loaded.run(lambda network_and_device: function(*network_and_device))
+            return await self._network.run(lambda loaded: function(*loaded), context)
         except RuntimeError as error:
             if "out of memory" not in str(error).lower():
                 raise
         # Outside the handler, whose traceback would keep the tensors alive.
         raise ToolError(f"{self._name} ran out of memory: use fewer views.", "out_of_memory")
-
-    async def _download(self, context: Context) -> Path:
-        name = self._name
-        if self._local_files_only:
-            name = await asyncio.to_thread(_local_model_path, name)
-        return await models.fetch_model(name, context)
-
-    def _load(self, folder: Path) -> tuple[Any, str]:
-        os.environ.setdefault("DA3_LOG_LEVEL", "ERROR")
-        module, _, name = self._engine.class_path.partition(":")
-        try:
-            device = best_device(self._device)
-            network_class = getattr(importlib.import_module(module), name)
-            return network_class.from_pretrained(str(folder)).to(device).eval(), device
-        except OvlError:
-            raise
-        except Exception as error:  # the libraries have no common type for a bad file
-            cause = one_line(repr(error), 200)
-            raise UnavailableError(f"cannot load {self._name}: {cause}") from error
-
-
-def _local_model_path(name: str) -> str:
-    """Return a model's directory, which is `name` itself or its entry in the hub's cache."""
-    from huggingface_hub import try_to_load_from_cache
-
-    if Path(name).expanduser().is_dir():
-        return name
-    with suppress(ValueError):
-        if isinstance(file := try_to_load_from_cache(name, "model.safetensors"), str):
-            return str(Path(file).parent)
-    raise UnavailableError(f"{name} is not on this machine; fetch it without local_files_only")
 
 
 def normalize_confidence(confidence: NDArray[np.floating]) -> NDArray[np.floating]:
