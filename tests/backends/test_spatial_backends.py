@@ -99,11 +99,7 @@ def test_each_tool_enables_only_its_own_backends(tool, on, runtime):
 
 def test_a_missing_extra_is_an_error_only_for_a_named_tool(runtime, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    wired = build_spatial_backends(make_build_context({}, runtime))
-    assert (wired.reconstructor, "'spatial' extra" in wired.disabled_tools["reconstruct"]) == (
-        None,
-        True,
-    )
+    assert build_spatial_backends(make_build_context({}, runtime)).reconstructor is None
     with pytest.raises(ConfigError, match="'spatial' extra"):
         build_spatial_backends(make_build_context(backend_config("depth"), runtime))
 

@@ -34,9 +34,7 @@ class MiniLmEmbedder:
     def __init__(
         self, weights: WeightsManager, model: str = "sentence-transformers/all-MiniLM-L6-v2"
     ) -> None:
-        self._network = PretrainedModel(
-            weights, model, "cpu", BertEncoder, uses_transformers=False, extra="documents"
-        )
+        self._network = _bert_model(weights, model)
 
     async def embed(
         self, texts: Sequence[str], context: Context, max_tokens: int = MAX_EMBEDDING_TOKENS
@@ -54,12 +52,8 @@ class MiniLmEmbedder:
 class MiniLmReranker:
     """A cross-encoder that scores how well a passage answers a question, on the CPU."""
 
-    def __init__(
-        self, weights: WeightsManager, model: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    ) -> None:
-        self._network = PretrainedModel(
-            weights, model, "cpu", BertEncoder, uses_transformers=False, extra="documents"
-        )
+    def __init__(self, weights: WeightsManager) -> None:
+        self._network = _bert_model(weights, "cross-encoder/ms-marco-MiniLM-L6-v2")
 
     async def score(
         self, query: str, texts: Sequence[str], context: Context
@@ -68,6 +62,12 @@ class MiniLmReranker:
         return await self._network.run(
             lambda network: network.score(query, texts, MAX_RERANKER_TOKENS), context
         )
+
+
+def _bert_model(weights: WeightsManager, name: str) -> PretrainedModel[BertEncoder]:
+    return PretrainedModel(
+        weights, name, "cpu", BertEncoder, uses_transformers=False, extra="documents"
+    )
 
 
 class ImageEmbedder(Protocol):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -177,8 +177,6 @@ class SpatialBackends:
     """If false, the tracker takes seconds for each frame, so give it only a sample of them."""
     max_track_frames: int = 1000
     max_views: int = 64
-    disabled_tools: dict[str, str] = field(default_factory=dict)
-    """For each default backend that cannot run on this machine, the reason."""
 
 
 @dataclass(frozen=True)

@@ -57,29 +57,26 @@ def build_spatial_backends(build: BuildContext, *, optional: bool = False) -> Sp
     Unless `optional` is set, a backend that the user named and that cannot run raises
     `ConfigError`.
     """
-    tools, backends, disabled_tools = enabled_tools(build), build.backends, {}
+    tools, backends = enabled_tools(build), build.backends
     tools_are_named = build.config.capabilities.tools is not None
     spatial, reconstructor = SpatialBackends(), None
     try:
         spatial = _build_object_backends(tools.grounding, build) if tools.grounding else spatial
-    except ConfigError as error:
+    except ConfigError:
         if tools_are_named and not optional:
             raise
-        disabled_tools["grounding"] = str(error)
     try:
         if backend := resolve_reconstructor(build):
             reconstructor = LimitedReconstructor(backend, backends.reconstruct.max_frames)
-    except ConfigError as error:
+    except ConfigError:
         if (tools_are_named or backends.reconstruct.engine != "stereo") and not optional:
             raise
-        disabled_tools["reconstruct"] = str(error)
     return replace(
         spatial,
         tracker=spatial.tracker and LimitedTracker(spatial.tracker, backends.tracking.max_frames),
         reconstructor=reconstructor,
         max_track_frames=backends.tracking.max_frames,
         max_views=backends.reconstruct.max_frames,
-        disabled_tools=disabled_tools,
     )
 
 

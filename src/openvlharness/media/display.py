@@ -92,10 +92,10 @@ def pixel_aspect(image: PIL.Image) -> float:
     return 1.0
 
 
-def square_pixel_size(size: Size, aspect: float, max_pixels: int = MAX_PIXELS) -> Size:
-    """Return the size after correcting non-square pixels by enlarging, within `max_pixels`."""
+def square_pixel_size(size: Size, aspect: float) -> Size:
+    """Return the size after correcting non-square pixels by enlarging, within `MAX_PIXELS`."""
     width, height = size[0] * max(aspect, 1), size[1] / min(aspect, 1)
-    scale = min(1, (max_pixels / (width * height)) ** 0.5)
+    scale = min(1, (MAX_PIXELS / (width * height)) ** 0.5)
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 

@@ -24,6 +24,7 @@ MIN_POINT_CONFIDENCE = 0.3
 MIN_PLANE_POINTS, MIN_PLANE_INLIERS = 100, 50
 PLANE_TOLERANCE_METERS = 0.05
 PLANE_TOLERANCE_FRACTION = 0.02  # of the distance from the camera, if the scale is unknown
+RANSAC_ITERATIONS = 1000
 FLOOR_PERCENTILE = 5
 MAX_SAMPLED_POINTS = 5000  # enough to fit a plane, or to represent a view
 MIN_FLOOR_COSINE = -0.2  # the minimum cosine between a floor's normal and the camera's up
@@ -213,14 +214,14 @@ def align_to_floor(
 
 
 def fit_plane_ransac(
-    points: Matrix, tolerance: float = PLANE_TOLERANCE_METERS, iterations: int = 1000
+    points: Matrix, tolerance: float = PLANE_TOLERANCE_METERS
 ) -> tuple[Matrix, NDArray[np.bool_]] | None:
     """Fit a plane with RANSAC. Returns its unit normal and inlier mask, or None if too few fit."""
     if len(points) < MIN_PLANE_POINTS:
         return None
     rng = np.random.default_rng(42)
     sample = points[rng.permutation(len(points))[:MAX_SAMPLED_POINTS]].astype(np.float64)
-    a, b, c = sample[rng.integers(len(sample), size=(3, iterations))]
+    a, b, c = sample[rng.integers(len(sample), size=(3, RANSAC_ITERATIONS))]
     normals = np.cross(b - a, c - a)
     lengths = np.linalg.norm(normals, axis=1)
     if not (valid := np.flatnonzero(lengths > 1e-12)).size:

@@ -31,7 +31,6 @@ from openvlharness.base.text import Json, did_you_mean
 from openvlharness.context import Context
 from openvlharness.media.cameras import COLORMAPS, MAX_VIEWS, Colormap
 from openvlharness.media.decode import decode_image
-from openvlharness.media.geometry import Box
 from openvlharness.media.image import Image, content_id
 from openvlharness.media.pixel_cache import PixelCache
 from openvlharness.media.scene import Matrix, as_intrinsics
@@ -184,7 +183,7 @@ async def _handle_outline(
 
 async def _handle_count(backend: ObjectCounter, request: web.Request, context: Context) -> Json:
     form = await MultipartForm.read(request, context)
-    examples = form.json_list("examples", 0, MAX_EXAMPLES, _parse_box)
+    examples = form.json_list("examples", 0, MAX_EXAMPLES, wire.to_box)
     found = await count_examples(backend, await form.image("image"), examples, "", context)
     return await asyncio.to_thread(wire.encode_detections, found)
 
@@ -200,11 +199,6 @@ async def _handle_track(backend: Tracker, request: web.Request, context: Context
     video, masks = Video.from_frames("the frames", frames), form.json("masks") is True
     tracks = await backend.track(video, range(len(frames)), targets, context, masks=masks)
     return await asyncio.to_thread(wire.encode_tracks, tracks)
-
-
-def _parse_box(value: Any) -> Box:
-    left, top, right, bottom = map(float, value)
-    return left, top, right, bottom
 
 
 def _parse_target(value: Any) -> str | ObjectPrompt:

@@ -63,7 +63,6 @@ class ObjectGroup:
     """The objects of one kind in one image or tile."""
 
     members: list[MaskProposal]
-    prototype: ObjectPrototype
     complete: bool
     """Whether SAM was prompted at every place that looks like the objects."""
     doubt: str
@@ -98,7 +97,7 @@ def find_similar(
         prototype = ObjectPrototype(ObjectPrototype.of(members).feature, prototype.area)
         members = select(proposer, prototype, MIN_MEAN_SIMILARITY, fixed) or members
     doubt = _find_doubt(proposer, members, prototype, fixed) if members else ""
-    return ObjectGroup(members, prototype, complete, doubt)
+    return ObjectGroup(members, complete, doubt)
 
 
 def similarity_level(proposer: MaskProposer, examples: Sequence[MaskProposal]) -> float:

@@ -389,7 +389,7 @@ def _encode_object_prompt(prompt: ObjectPrompt) -> Json:
     return {
         "label": prompt.label,
         "frame": int(prompt.frame),
-        "box": None if prompt.box is None else _to_box(prompt.box),
+        "box": None if prompt.box is None else to_box(prompt.box),
         "points": [[float(x), float(y)] for x, y in prompt.points],
         "point_labels": [int(label) for label in prompt.point_labels],
     }
@@ -400,7 +400,7 @@ def decode_object_prompt(data: Json) -> ObjectPrompt:
         return ObjectPrompt(
             str(data["label"]),
             int(data.get("frame", 0)),
-            None if data.get("box") is None else _to_box(data["box"]),
+            None if data.get("box") is None else to_box(data["box"]),
             points=tuple((float(x), float(y)) for x, y in data.get("points") or ()),
             point_labels=tuple(int(label) for label in data.get("point_labels") or ()),
         )
@@ -409,7 +409,7 @@ def decode_object_prompt(data: Json) -> ObjectPrompt:
 def encode_tracks(tracks: VideoTracks) -> Json:
     def encode_observation(frame: int, seen: TrackObservation) -> Json:
         mask = seen.mask and seen.mask.counts
-        return {"frame": int(frame), "box": _to_box(seen.box), "score": seen.score, "mask": mask}
+        return {"frame": int(frame), "box": to_box(seen.box), "score": seen.score, "mask": mask}
 
     def encode_track(track: ObjectTrack) -> Json:
         seen = [encode_observation(*each) for each in track.observations.items()]
@@ -433,7 +433,7 @@ def decode_tracks(reply: Json, video: Video, sent: Sequence[int] | None = None) 
     def decode_observation(data: Json) -> TrackObservation:
         size = video.frame(frame_of(data["frame"])).size
         mask = None if data["mask"] is None else RleMask.from_counts(data["mask"], *size)
-        return TrackObservation(_to_box(data["box"]), float(data["score"]), mask)
+        return TrackObservation(to_box(data["box"]), float(data["score"]), mask)
 
     def decode_track(data: Json) -> ObjectTrack:
         observations = {frame_of(each["frame"]): decode_observation(each) for each in data["seen"]}
@@ -446,6 +446,6 @@ def decode_tracks(reply: Json, video: Video, sent: Sequence[int] | None = None) 
         return VideoTracks(video, frames, tracks, model=model, unchecked=unchecked)
 
 
-def _to_box(values: Sequence[float]) -> Box:
+def to_box(values: Sequence[float]) -> Box:
     left, top, right, bottom = map(float, values)
     return left, top, right, bottom
