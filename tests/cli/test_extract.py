@@ -15,10 +15,12 @@ import openpyxl
 import pytest
 
 from openvlharness import InputError
+from openvlharness.api.extracted_row import ExtractedRow
 from openvlharness.backends.pages import DefaultPageReader
 from openvlharness.base.errors import UnavailableError
 from openvlharness.benchmarks.custom.fields import parse_fields, score_value
 from openvlharness.cli.main import run
+from openvlharness.evaluation.extracted_rows import write_rows
 from tests.support.web import text_pdf
 
 TINY = {"calls_tools": False, "writes_json": False, "brief": True}
@@ -267,3 +269,13 @@ def test_points_settle_no_date_in_dollars_but_a_day_over_12_settles_all(ovl, fir
     notes = write_notes(a=first, b="Date: 04/05/2025")
     _, *rows = read_csv(ovl("extract", notes, "--fields", "date:date")[1])
     assert ["may be" not in row[2] for row in rows] == [is_settled] * 2
+
+
+def test_objects_with_open_keys_keep_their_values_under_their_own_columns():
+    values = {"extra": None, "total": 1}, {"extra": {"vat": 5, "tip": 6}, "total": 2}
+    write_rows(file := io.BytesIO(), ".csv", [*map(ExtractedRow, "ab", values)])
+    assert read_csv(file.getvalue().decode()) == [
+        ["file", "extra", "total", "extra.vat", "extra.tip", "check"],
+        ["a", "", "1", "", "", ""],
+        ["b", "", "2", "5", "6", ""],
+    ]

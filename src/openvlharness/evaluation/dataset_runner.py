@@ -54,7 +54,7 @@ class EvalCallbacks:
     def on_solver_warnings(
         self, disabled_tools: Mapping[str, str], warnings: Iterable[str]
     ) -> None:
-        """Called with a solver's warnings. `off` maps each disabled default tool to the reason."""
+        """Called with a solver's warnings, and the reason for each disabled default tool."""
 
     def on_event(self, event: TrajectoryEvent) -> None:
         """Called with every trajectory event that is recorded in this process."""
@@ -264,9 +264,8 @@ class DatasetRunner:
         stored = self.store.result_at(self.store.entries[key])
         result = self._refresh_unless_stale(stored)
         if result is None and stored.status == "bad_row":  # a missing file may be back
-            result = (earlier := self.store.last_readable(key)) and self._refresh_unless_stale(
-                earlier
-            )
+            earlier = self.store.last_readable(key)
+            result = earlier and self._refresh_unless_stale(earlier)
         if result and result != stored:
             self.store.rewrite_result(result)
         return result

@@ -171,9 +171,14 @@ def write_rows(
 def _to_table(records: Sequence[Json]) -> Iterator[list[SheetCell]]:
     """Yield a header and a row for each record. The first column is `file`."""
     flat = [{"file": None} | dict(_flatten(record)) for record in records]
-    yield from (list[SheetCell](record) for record in flat[:1])
+    # An object whose keys the schema leaves open can have other ones in each record.
+    names = dict.fromkeys(name for record in flat for name in record)
+    columns = sorted(names, key=lambda name: (name == "sources", name == "check"))
+    if flat:
+        yield [*columns]
     for record in flat:
-        yield [_list_cell(cell) if isinstance(cell, list) else cell for cell in record.values()]
+        cells = map(record.get, columns)
+        yield [_list_cell(cell) if isinstance(cell, list) else cell for cell in cells]
 
 
 def _list_cell(items: list[Any]) -> str | None:
