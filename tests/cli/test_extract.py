@@ -279,3 +279,17 @@ def test_objects_with_open_keys_keep_their_values_under_their_own_columns():
         ["a", "", "1", "", "", ""],
         ["b", "", "2", "5", "6", ""],
     ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux allows such names")
+def test_files_whose_names_are_not_utf8_each_get_a_row(ovl):
+    first, second = os.fsdecode(b"B\xe4ro"), os.fsdecode(b"B\xfcro")
+    notes = write_notes(**{first: "Total: $1.00", second: "Total: $2.00"})
+    rows = read_csv(ovl("extract", notes, "--fields", "total:money")[1])
+    assert rows[1:] == [["B\\udce4ro.pdf", "1.00", ""], ["B\\udcfcro.pdf", "2.00", ""]]
+
+
+def test_names_that_differ_only_in_a_leading_space_are_refused(ovl):
+    notes = write_notes(**{"a": "Total: $1.00", " a": "Total: $2.00"})
+    status, _, err = ovl("extract", notes, "--fields", "total")
+    assert (status, "two files would both be the row 'a.pdf'" in err) == (2, True)

@@ -97,3 +97,11 @@ def test_a_text_pdf_needs_neither_torch_nor_ocr():
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "One page\n"), result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux allows such names")
+def test_a_folder_s_file_is_read_though_its_name_is_not_utf8():
+    Path("latin").mkdir()
+    Path("latin/B\udcfcro.pdf").write_bytes(write_pdf(show(20, 100, "Office")))
+    with build_agent() as agent:
+        assert [page.text for page in agent.read("latin")] == ["Office"]

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -280,3 +281,12 @@ def test_a_run_is_not_resumed_with_other_weights_under_the_served_name(ovl, ten_
         card["root"] = "/checkpoints/1000"
         ran = ovl(*words)
     assert (ran.status, "the weights served as mine changed" in ran.err) == (2, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux allows such names")
+def test_files_whose_names_are_not_utf8_are_run_and_resumed(run_batch):
+    write_solid_media("photos/\udce4.png", "green")
+    write_solid_media("photos/\udcfc.png", "black")
+    answers = {"\\udce4.png": "green", "\\udcfc.png": "black"}
+    assert run_batch("photos", "--run-dir", "run") == (2, answers)
+    assert run_batch("photos", "--run-dir", "run") == (0, answers)

@@ -49,6 +49,16 @@ def replace_surrogates(text: str) -> str:
     return text if text.isascii() else text.encode("utf-8", "replace").decode()
 
 
+def escape_surrogates(name: str) -> str:
+    """Write lone surrogates as escapes, so that file names that are not UTF-8 stay distinct."""
+    return name.encode("utf-8", "backslashreplace").decode()
+
+
+def unescape_surrogates(name: str) -> str:
+    """Reverse `escape_surrogates`."""
+    return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda escape: chr(int(escape[1], 16)), name)
+
+
 def is_web_url(text: str) -> bool:
     return text[:8].lower().startswith(("http://", "https://"))
 

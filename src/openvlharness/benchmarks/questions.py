@@ -16,7 +16,7 @@ from urllib.request import url2pathname
 
 from openvlharness.agents.types import QuestionPart
 from openvlharness.base.errors import MAX_IMAGES, MediaError
-from openvlharness.base.text import is_web_url, one_line
+from openvlharness.base.text import is_web_url, one_line, unescape_surrogates
 from openvlharness.benchmarks.rows import Row, invalid_cell_error, parse_list_cell, require_text
 from openvlharness.benchmarks.tables import LazyCell
 from openvlharness.media.image import Image
@@ -132,8 +132,8 @@ def _item_sources(item: Any, folder: Path) -> list[MediaSource]:
 def _locate_file(written: str, folder: Path) -> Path | None:
     """Find a file whose path may have been typed on Windows or macOS, or copied with quotes."""
     text = written.strip("\"'").replace("\\", "/")
-    for path in (folder / written, folder / os.path.expanduser(text)):  # noqa: PTH111
-        if os.path.exists(path):  # noqa: PTH110  unlike `Path.exists`, it never raises
+    for name in (written, unescape_surrogates(written), os.path.expanduser(text)):  # noqa: PTH111
+        if os.path.exists(path := folder / name):  # noqa: PTH110  unlike `Path.exists`, it never raises
             return path
     names = text.split("/")
     if re.match(r"(?:[A-Za-z]:)?/", text):  # absolute elsewhere: use the part below `folder`

@@ -20,7 +20,7 @@ from openvlharness.base.dates import DateOrder
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import write_atomically
 from openvlharness.base.schemas import SchemaChecker
-from openvlharness.base.text import Json, json_hash, pluralize, replace_surrogates, to_json
+from openvlharness.base.text import Json, escape_surrogates, json_hash, pluralize, to_json
 from openvlharness.benchmarks.custom.fields import EXTRACTION_QUESTION, FieldScorer, parse_fields
 from openvlharness.config.schema import EvaluationSection
 from openvlharness.config.validation import validate_as
@@ -121,7 +121,8 @@ class ExtractionJob:
         # Files that are added to the same folders join the same job.
         key = [os.path.commonpath([path.parent for path in self.files.values()]), self.schema]
         folder = root.expanduser().absolute() / "extractions" / json_hash(key)[:16]
-        rows = ({"id": name, "image": [str(path)]} for name, path in self.files.items())
+        paths = {name: escape_surrogates(str(path)) for name, path in self.files.items()}
+        rows = ({"id": name, "image": [path]} for name, path in paths.items())
         write_atomically(folder / "files.jsonl", b"".join(to_json(row) + b"\n" for row in rows))
         write_atomically(folder / "schema.json", to_json(self.schema))
         return folder
@@ -154,15 +155,21 @@ def list_files(paths: Sequence[str | os.PathLike[str]], notices: list[str]) -> d
         if not (path := Path(given).expanduser()).exists():
             raise InputError(f"{given}: no such file or folder")
         if not path.is_dir():
-            files.setdefault(path.absolute(), replace_surrogates(os.fspath(given)))
+            files.setdefault(path.absolute(), os.fspath(given))
         for name in list_media_files(path, notices) if path.is_dir() else ():
             shown = name if len(paths) == 1 else (Path(given) / name).as_posix()
             files.setdefault(path.absolute() / name, shown)
     if videos := [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES]:
-        notices.append(f"Skipped {pluralize(len(videos), 'video')}, such as {files[videos[0]]}.")
+        example = escape_surrogates(files[videos[0]])
+        notices.append(f"Skipped {pluralize(len(videos), 'video')}, such as {example}.")
     if len(videos) == len(files):
         raise InputError("name the images or PDFs to extract from, or a folder of them")
-    return {name.strip(): path for path, name in files.items() if path not in videos}
+    named: dict[str, Path] = {}
+    for path, name in files.items():
+        name = escape_surrogates(name).strip()  # as the runner reads a row's id
+        if path not in videos and named.setdefault(name, path) != path:
+            raise InputError(f"two files would both be the row '{name}'; rename one")
+    return named
 
 
 def extraction_schema(fields: str | Sequence[str] | None, schema: Any) -> Json:

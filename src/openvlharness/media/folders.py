@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from openvlharness.base.errors import InputError
-from openvlharness.base.text import pluralize, replace_surrogates
+from openvlharness.base.text import escape_surrogates, pluralize
 from openvlharness.media.sources import IMAGE_SUFFIXES
 from openvlharness.media.video_file import HEAD_BYTES, VIDEO_SUFFIXES, is_video
 
@@ -26,15 +26,15 @@ MAX_SKIPPED_NAMES = 5
 def list_media_files(folder: Path, notices: list[str]) -> list[str]:
     """List the relative paths of the media under a folder, recursively and in natural order.
 
-    Skipped files, such as hidden ones, are named in `notices`.
+    Skipped files, such as hidden ones, are named in `notices`. A path need not be valid Unicode.
     """
     given, folder = folder, folder.expanduser().absolute()
     names: list[str] = []
     skipped: list[str] = []
     for path, skip_reason in _walk(folder, folder.resolve(), set()):
-        name = replace_surrogates(path.relative_to(folder).as_posix())
+        name = path.relative_to(folder).as_posix()
         if skip_reason:
-            skipped.append(f"{name} ({skip_reason})")
+            skipped.append(f"{escape_surrogates(name)} ({skip_reason})")
         else:
             names.append(name)
     if not names:

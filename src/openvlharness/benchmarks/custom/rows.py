@@ -12,6 +12,7 @@ from pathlib import Path
 
 from openvlharness.base.delimited import normalize_column_name
 from openvlharness.base.errors import InputError
+from openvlharness.base.text import escape_surrogates
 from openvlharness.benchmarks.questions import format_options, missing_files
 from openvlharness.benchmarks.rows import (
     Row,
@@ -134,7 +135,7 @@ def read_folder_rows(folder: Path, notices: list[str]) -> list[TableRow]:
     folder = folder.expanduser().absolute()
     return [
         TableRow(name, {"index": name, "image": name}, folder=folder, location=name)
-        for name in list_media_files(folder, notices)
+        for name in map(escape_surrogates, list_media_files(folder, notices))
     ]
 
 
