@@ -104,4 +104,5 @@ def test_a_folder_s_file_is_read_though_its_name_is_not_utf8():
     Path("latin").mkdir()
     Path("latin/B\udcfcro.pdf").write_bytes(write_pdf(show(20, 100, "Office")))
     with build_agent() as agent:
-        assert [page.text for page in agent.read("latin")] == ["Office"]
+        (page,) = agent.read("latin")
+    assert (Path(page.image.file).name, page.text) == ("B\\udcfcro.pdf", "Office")

@@ -25,7 +25,7 @@ from openvlharness.base.errors import (
     MediaError,
 )
 from openvlharness.base.files import read_bytes
-from openvlharness.base.text import is_web_url, replace_surrogates
+from openvlharness.base.text import escape_surrogates, is_web_url
 from openvlharness.media.decode import PageSelection, decode_image, image_from_pil, read_pages
 from openvlharness.media.image import Image
 from openvlharness.media.pixel_cache import PixelCache
@@ -187,7 +187,7 @@ def _open_images(
     content: Path | bytes, name: str, cache: PixelCache, pages: PageSelection
 ) -> list[Image]:
     data = read_bytes(content, MAX_FILE_BYTES, MediaError) if isinstance(content, Path) else content
-    name = replace_surrogates(name)  # file names need not be valid Unicode
+    name = escape_surrogates(name)  # file names need not be valid Unicode
     if not data:
         raise MediaError(f"{name}: it is empty")
     if len(data) > MAX_FILE_BYTES:

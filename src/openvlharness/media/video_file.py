@@ -24,7 +24,7 @@ from openvlharness.base.errors import (
     MEGABYTE,
     MediaError,
 )
-from openvlharness.base.text import one_line, replace_surrogates
+from openvlharness.base.text import escape_surrogates, one_line
 from openvlharness.media.color import ColorSpace
 from openvlharness.media.display import DISPLAY_VERSION, flatten
 from openvlharness.media.geometry import Size
@@ -76,7 +76,7 @@ def is_video(head: bytes) -> bool:
 
 def open_video(source: Path | bytes, name: str, cache: PixelCache) -> Video:
     """Open a video file and decode one frame, so that an unreadable file fails early."""
-    name = replace_surrogates(name)
+    name = escape_surrogates(name)
     try:
         return Video(name, VideoFile(source, name), cache)
     except SoundOnlyError as found:
