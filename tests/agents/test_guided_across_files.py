@@ -103,6 +103,7 @@ def test_any_label_can_be_added_up_if_it_is_the_same_everywhere(ask):
     [
         ([receipt("Dune Deli", "1 May 2024", 10, 1, total=17)], "in other.pdf: The subtotal"),
         ([receipt("Dune Deli", "1 May 2024", 10, 1, sign="£")], "different currencies"),
+        ([receipt("Dune Deli", "1 May 2024", 10, 1, sign="")], "no currency is printed in other"),
         (["Dear Ana, thank you for your letter."], "none was found in other.pdf"),
         ([receipt("Dune Deli", "1 May 2024", n, 1) for n in (5, 7)], "on several pages"),
         ([CAFE], "the same text"),

@@ -261,6 +261,8 @@ def _comparison_doubt(
     is_invoice = {bool(re.search(r"(?im)^invoice\b|\tinvoice\b", each.text)) for each in documents}
     if query.noun in ("receipt", "invoice", "bill") and len(is_invoice) > 1:
         return "only some of the files are invoices, and all were included"
+    if 0 < len(bare := [each.name for each in values if not each.currencies]) < len(values):
+        return f"no currency is printed in {', '.join(bare)}"
     if query.may_be_category:
         return f"only lines that say '{query.field}' were included"
     if isinstance(query.field, StandardField) or all(each.is_item for each in values):

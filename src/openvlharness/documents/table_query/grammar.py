@@ -231,7 +231,7 @@ class ExpressionParser:
         if operation in AGGREGATES and has(rest, *BINARY) and has(rest, *RANKS):
             raise UnsupportedQuery  # "the sum of the least and the greatest difference"
         if operation in CHANGES and self.data.periods:
-            return Calculation(operation, (self._over_time(rest, by),), by)
+            return Calculation(operation, (self._over_time(rest),), by)
         if operation in AGGREGATES:
             parts = self._list(self._ranges(rest))
         else:
@@ -240,7 +240,7 @@ class ExpressionParser:
                 parts.reverse()
         return Calculation(operation, tuple(self.parse(part) for part in self.share(parts)), by)
 
-    def _over_time(self, tokens: list[Token], by: Axis | None) -> Expression:
+    def _over_time(self, tokens: list[Token]) -> Expression:
         """Parse what changes. A change in one year is from the year before."""
         tokens = self._ranges([token for token in tokens if token.kind != "previous"])
         times = [m for m in mentions(tokens) if m.axis in self.data.periods]
