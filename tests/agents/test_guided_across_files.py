@@ -139,7 +139,7 @@ def test_a_line_item_is_added_up_over_the_files(ask, question):
     ("items", "text", "reason"),
     [
         ([("Router", 1, 200)], "$45.00", "none was found in other.pdf"),
-        ([("Router setup", 1, 20)], "$65.00", "It is the amount for Router setup"),
+        ([("Router setup", 1, 20)], "$65.00", "It is from the line Router setup"),
         ([("Setup", 1, 20), ("Setup", 1, 2)], "$67.00", "Setup ($20.00) and Setup ($2.00)"),
     ],
 )
@@ -170,14 +170,25 @@ def test_an_item_on_several_lines_of_one_file_is_added_up(ask, server, question)
             "Not found in the text",
             "Delivery, and the total is $70.00",
         ),
-        ("How much was shipping?", "$30.00", "This is the amount for Delivery"),
-        ("How much were the wires?", "$40.00", "This is the amount for Cables"),
+        ("How much was shipping?", "$30.00", "this is from Delivery"),
+        ("How much were the wires?", "$40.00", "this is from Cables"),
     ],
 )
 def test_an_item_that_no_line_names_gets_no_other_items_price(ask, server, question, text, reason):
     answer = ask(question, {"one": invoice("Alder", ("Cables", 2, 20), ("Delivery", 1, 30))})
     assert (answer.text, answer.basis, server.requests) == (text, "unchecked", [])
     assert reason in answer.explanation
+
+
+def test_one_files_items_are_not_given_as_all_that_was_bought(ask):
+    assert ask("What did we buy?", {"glass": INVOICES["glass"]}).basis == "quoted"
+    assert ask("What did we buy?", INVOICES).basis == "unchecked"
+
+
+def test_a_cancelled_line_is_not_quoted(ask):
+    till = "# Alder\nWine $8.99\nVoid wine -$8.99\nBread $1.40\nTotal $1.40"
+    answer = ask("How much was the wine?", {"till": [till]})
+    assert (answer.text, answer.basis, len(answer.sources)) == ("0", "unchecked", 2)
 
 
 def test_part_of_the_input_gives_no_measured_result(ask, tmp_path):

@@ -163,7 +163,9 @@ def _parse_item(priced: LabelledAmount, adjacent: PrintedLine | None) -> ListRow
     if "quantity" not in printed and (leading := LEADING_QUANTITY.match(text)):
         printed["quantity"], text = leading[1], text[leading.end() :]
     item = {part: _quote(line, value) for part, value in printed.items()}
-    if not WORD.search(text) or (figures and len(text.split()) == 1 and len(text) < 5):
+    # A short word after the quantity, such as "pcs", is its unit. Before it, "Tea" is a name.
+    is_short = figures and len(text.split()) == 1 and len(text) < 5
+    if not WORD.search(text) or (is_short and (item_part(text) or not line.text.startswith(text))):
         if not adjacent or not WORD.search(adjacent.text) or find_term("not_a_name", adjacent.text):
             return {}
         if sum(bool(item_part(word)) for word in adjacent.text.split()) > 1:  # the column headings

@@ -96,6 +96,7 @@ tax_summary: (gst|tax|vat|sst) (summ|analysis|breakdown|code)|^\W*summary
 tax_columns: ^(?=.*\b(netto?|ht|base)\b)(?=.*\b(mwst|steuer|vat|tax|tva|iva|btw)\b)
 # A payment that an invoice records, as opposed to what was tendered at a till.
 recorded_payment: \bpaid\b|payments?\b|received|deposit
+void: \bvoid|cancel|storno|annul|\breturn|refund
 paid_in_full: paid in full|^\W*paid\W*$|status\W*paid
 refund: ^\W*(refund|return|credit (note|memo)|gutschrift|avoir)( receipt| slip)?\W*$|total refund|refund (total|amount)|amount refunded
 payment_methods: cash(?!ier)|visa|master( card)?|amex|american express|(credit|debit)( card)?|\bcard\b|paypal|eftpos|bank transfer|cheque|\bbar\b|(ec.|kredit)?karte|especes|carte( bancaire)?|efectivo|tarjeta|contanti|tunai

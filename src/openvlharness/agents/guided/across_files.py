@@ -14,7 +14,8 @@ from openvlharness.base.dates import find_dates
 from openvlharness.base.numerals import NUMBER_WORDS
 from openvlharness.base.units import Unit
 from openvlharness.documents.field_query import answer_from_fields
-from openvlharness.documents.item_query import find_item_cost
+from openvlharness.documents.item_query import ItemQuery, ReceiptItems
+from openvlharness.documents.labels import content_terms
 from openvlharness.documents.printed_values import find_amounts, squeeze
 from openvlharness.documents.receipt_terms import StandardField, standard_field
 from openvlharness.documents.receipts import PrintedDocument, find_standard_field
@@ -236,7 +237,8 @@ def _read_value(
 def _find_item(field: StandardField | str, document: PrintedDocument) -> DerivedAnswer | None:
     if isinstance(field, StandardField):
         return None
-    return find_item_cost(field.removeprefix("total "), document)
+    query = ItemQuery("cost", field.removeprefix("total "), is_purchase=True)
+    return ReceiptItems(document).answer(query) if content_terms(query.name) else None
 
 
 def _find_field(field: StandardField | str, document: PrintedDocument) -> DerivedAnswer | None:

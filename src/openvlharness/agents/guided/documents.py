@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from pathlib import PurePath
 
 from openvlharness.agents.guided.across_files import AcrossFilesQuery, answer_across_files
 from openvlharness.agents.guided.close_up import answer_from_close_up
@@ -23,13 +24,7 @@ from openvlharness.base.errors import ToolError
 from openvlharness.context import Context
 from openvlharness.documents.field_query import answer_from_fields, field_labels
 from openvlharness.documents.field_question import FieldQuestion
-from openvlharness.documents.item_query import (
-    answer_unlisted_item,
-    asked_item,
-    find_item_cost,
-    is_printed_in,
-    item_names,
-)
+from openvlharness.documents.item_query import ItemQuery, ReceiptItems
 from openvlharness.documents.page_numbers import PAGE_REFERENCE
 from openvlharness.documents.passage_answer import (
     ScoredSentence,
@@ -37,6 +32,7 @@ from openvlharness.documents.passage_answer import (
     check_other_pages,
 )
 from openvlharness.documents.passages import query_terms
+from openvlharness.documents.printed_values import doubt
 from openvlharness.documents.receipts import PrintedDocument, answer_from_receipt
 from openvlharness.documents.sentence_query import (
     answer_from_quotes,
@@ -178,13 +174,13 @@ class DocumentHandler:
             pages = [await self.reader.read_page(each, self.context) for each in (first, *others)]
             page_count = first.pdf.file.page_count if first.pdf else 0
             documents[file] = await asyncio.to_thread(PrintedDocument, pages, page_count)
-        doubt = ""
+        reason = ""
         if self.state.question.skipped or has_note(self.context.trajectory, "files_skipped"):
-            doubt = "some files were skipped"
+            reason = "some files were skipped"
         elif not set(images).issuperset(self.parts):
-            doubt = "the other files and pages of the conversation were left out"
-        doubt = "" if query.is_named else doubt
-        return await asyncio.to_thread(answer_across_files, query, documents, doubt)
+            reason = "the other files and pages of the conversation were left out"
+        reason = "" if query.is_named else reason
+        return await asyncio.to_thread(answer_across_files, query, documents, reason)
 
     async def _unchecked_finding(self) -> GuidedFinding | None:
         guess = self.guess
@@ -241,12 +237,18 @@ class DocumentHandler:
         if answer := await asyncio.to_thread(answer_from_receipt, self.question, seen):
             yield await self._check_other_pages(answer, pages)
             return  # even in doubt: the other solvers would take "Total Qty" for the total
+        asked = None if any(map(_is_mostly_prose, seen)) else ItemQuery.parse(self.question)
+        items = asked and await asyncio.to_thread(lambda: ReceiptItems(PrintedDocument(seen)))
+        if asked and items and (voided := items.answer_voided(asked)):
+            yield voided
+            return  # the other solvers would quote the cancelled line
         complete = len(pages) == len(self.texts) and self._is_readable()
         field = await self._answer_from_form(seen, complete)
         if field and field.basis != "unchecked":
             yield (field := await self._check_other_pages(field, pages))
         yield await self._answer_from_tables(pages)
-        yield await self._answer_from_items(seen)
+        if asked and items:
+            yield await self._answer_from_items(asked, items, pages)
         yield await self._answer_from_sentences()
         if not any(map(_is_mostly_prose, seen)):
             yield field  # in prose, a loose label is no better than a passage
@@ -287,18 +289,19 @@ class DocumentHandler:
         vectors = await self.search.embedder.embed([text, *others], self.context)
         return dict(zip(others, (vectors[1:] @ vectors[0]).tolist(), strict=True))
 
-    async def _answer_from_items(self, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
-        """Answer what an item cost from the lines of a receipt, which may not name it."""
-        if not (name := asked_item(self.question)) or any(map(_is_mostly_prose, pages)):
+    async def _answer_from_items(
+        self, query: ItemQuery, items: ReceiptItems, seen: Collection[Image]
+    ) -> DerivedAnswer | None:
+        """Answer from the lines of a receipt, which may not name the item that is asked for."""
+        is_all = len(seen) == len(self.texts)
+        if answer := items.answer(query):
+            if is_all or query.name:
+                return await self._check_other_pages(answer, seen)
+            name = PurePath(next(iter(seen)).file).name
+            return doubt(answer, f"It is from {name} alone, and there are other pages")
+        if not (is_all and items.is_unlisted(query)):
             return None
-        document = await asyncio.to_thread(PrintedDocument, pages)
-        if not (names := item_names(document)):
-            return None
-        if cost := find_item_cost(name, document):
-            return await self._check_other_pages(cost, [page.image for page in pages])
-        if len(pages) < len(self.texts) or is_printed_in(name, document):
-            return None
-        return answer_unlisted_item(name, document, await self._similarities(name, names))
+        return items.answer_unlisted(query, await self._similarities(query.name, items.names))
 
     async def _answer_from_tables(self, pages: dict[Image, DocumentPage]) -> DerivedAnswer | None:
         """Ask the tables of some pages of one file, after reading those that they continue on."""

@@ -198,13 +198,12 @@ class GuidedStrategy(Strategy):
         if plan and not query.images and not isinstance(plan, PresumptionPlan):
             self.state.context.degrade("no_picture", "No image was given, so this may be a guess")
 
+        finding = None
         if printed and (plan is None or await self._has_text(query)):
             finding = await handle_document(self._session, query)
-        elif plan and query.images and not (video and len(query.images) > 1):
+        if not finding and plan and query.images and not (video and len(query.images) > 1):
             finding = await self._run_plan(plan, query)
             finding = await video.confirm(finding) if video and finding else finding
-        else:
-            finding = None
         if finding and (self._is_tiny or self._final_answer(finding)):
             findings.append(finding)
         if not any(each.facts or each.derived for each in findings):
