@@ -191,6 +191,15 @@ def test_a_cancelled_line_is_not_quoted(ask):
     assert (answer.text, answer.basis, len(answer.sources)) == ("0", "unchecked", 2)
 
 
+def test_files_that_were_added_one_by_one_are_compared(server, agent_for, tmp_path):
+    chat = agent_for(server, entry={"profile": TINY}, tools=["ocr"]).chat()
+    for name in ("books", "cafe"):
+        chat.ask(write_pdf(tmp_path / f"{name}.pdf", RECEIPTS[name]), "What is the total?")
+    questions = "Which is larger?", "What is the total of both receipts?"
+    answers = [(answer.text, answer.basis) for answer in map(chat.ask, questions)]
+    assert answers == [("books.pdf", "measured"), ("$1211.30", "measured")]
+
+
 def test_part_of_the_input_gives_no_measured_result(ask, tmp_path):
     files = RECEIPTS | {"cafe": [CAFE, BOOKS]}
     assert "only some of its pages" in ask(TOTAL, files, pages="1").explanation

@@ -29,6 +29,14 @@ HORSES = "How many horses are there?"
         (["How much is the deposit?"], "When is it due?", "When is the deposit due?"),
         (["What was the revenue in 2019?"], "And in 2020?", "What was the revenue in 2020?"),
         (["What is the value for Central?"], "And North?", "What is the value for North?"),
+        (["What is the total?"], "And the VAT?", "What is the VAT?"),
+        (["Who is the customer?"], "And the total?", "What is the total?"),
+        (["What is the tax?"], "And in percent?", "What is the tax in percent?"),
+        (
+            ["What is the total?", "And the tax?", "What is the total?"],
+            "Which is larger?",
+            "Which of the files has the larger total?",
+        ),
     ],
 )
 def test_a_follow_up_is_made_whole(earlier, question, whole):
@@ -39,6 +47,7 @@ def test_a_follow_up_is_made_whole(earlier, question, whole):
     ("earlier", "question"),
     [
         ([], "And people?"),
+        (["And in percent?"], "Which is larger?"),
         ([HORSES], "And why is that?"),
         ([HORSES], "Is it raining?"),
         ([HORSES], "Where are the men, and what are they doing?"),

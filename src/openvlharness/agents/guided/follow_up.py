@@ -29,6 +29,13 @@ ELLIPSIS = re.compile(
 )
 VALUE = re.compile(r"(?<= )(?:[A-Z][\w&-]*(?: [A-Z][\w&-]*)*|\d[\d.,/]*)(?![\w'])")
 COUNTED = re.compile(r"(?:how many|(?:is|are) there(?: an?| any)?) (.+)")
+THE_FIELD = re.compile(r"the (?P<field>\w+(?: \w+)?)", re.IGNORECASE)
+ASKED_FIELD = re.compile(rf"(?:what|who|when|how much) (?:is|was) {THE_FIELD.pattern}\W*", re.I)
+IN_UNIT = re.compile(r"(?:in|as an?) (?:percent(?:age)?|[a-z]+s)", re.IGNORECASE)
+COMPARISON = re.compile(
+    r"which(?: one)? (?:is|was) (?:the )?(?P<word>(?:high|larg|bigg|great|low|small)(?:er|est))\W*",
+    re.IGNORECASE,
+)
 THIS_IMAGE = re.compile(
     r"here|(?:(?:in|on) )?(?:this|that|these)(?: one| image| picture| photo)?", re.I
 )
@@ -73,8 +80,25 @@ def resolve_follow_up(earlier: Sequence[str], question: str, *, has_media: bool 
         return question
     resolved: list[str] = []
     for text in (*earlier[-MAX_EARLIER_QUESTIONS:], question):
-        resolved.append(next(filter(None, (_expand(p, text) for p in resolved[::-1])), text))
+        whole = (each for each in resolved[::-1] if not _is_fragment(each))
+        expanded = filter(None, (_expand(each, text) for each in whole))
+        resolved.append(_compare_files(resolved, text) or next(expanded, text))
     return resolved[-1]
+
+
+def _compare_files(earlier: Sequence[str], question: str) -> str | None:
+    """Complete "Which is larger?" after the same field was asked for twice, once for each file."""
+    fields = [asked["field"].lower() for asked in map(ASKED_FIELD.fullmatch, earlier) if asked]
+    comparison = COMPARISON.fullmatch(question.strip())
+    if not (comparison and fields and fields.count(fields[-1]) > 1):
+        return None
+    return f"Which of the files has the {comparison['word']} {fields[-1]}?"
+
+
+def _is_fragment(question: str) -> bool:
+    """Whether a question is a follow-up that could not be completed, and so completes no other."""
+    elliptical = ELLIPSIS.fullmatch(Sentence.parse(question).text)
+    return bool(elliptical and not re.match(word_pattern("question_opening"), elliptical[1], re.I))
 
 
 def _expand(previous: str, question: str) -> str | None:
@@ -96,6 +120,8 @@ def _expand(previous: str, question: str) -> str | None:
     if elliptical and not core:
         is_whole = re.match(word_pattern("question_opening"), after.core, re.IGNORECASE)
         core = None if is_whole else _replace_part(before.core, after.core)
+        if not core and ASKED_FIELD.fullmatch(before.core) and THE_FIELD.fullmatch(after.core):
+            core = f"What is {after.core}"
         if is_whole and (before.scope or parse_plan(after.core)):
             core = after.core
     if not core:
@@ -146,6 +172,8 @@ def _replace_part(previous: str, fragment: str) -> str | None:
         olds = [m for m in VALUE.finditer(previous) if m[0][0].isdigit() == new[0][0].isdigit()]
         if len(olds) == 1:
             return previous[: olds[0].start()] + new[0] + previous[olds[0].end() :]
+    if IN_UNIT.fullmatch(fragment) and not COUNTED.fullmatch(plain_wording(previous)):
+        return f"{re.sub(f' {IN_UNIT.pattern}$', '', previous)} {fragment}"
     if not (subject := _subject(previous)):
         return None
     if _is_filter(bare):

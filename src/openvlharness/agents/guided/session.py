@@ -43,6 +43,11 @@ ALL_IMAGES = re.compile(
     r"(?:(?P<several>pictures|images|photos)|pages|document|pdf)\b",
     re.IGNORECASE,
 )
+SEVERAL_FILES = re.compile(
+    r"\b(?:both|all|these|the|my)(?: of)?(?: the| my)?(?: two| three)? "
+    r"(?:receipts|invoices|bills|files|documents|pdfs)\b",
+    re.IGNORECASE,
+)
 # In other questions, a word such as "document" is a hint that there is text to read.
 OBJECT_QUESTION = re.compile(r"\b(how many|there|any)\b", re.IGNORECASE)
 
@@ -235,6 +240,8 @@ def resolve_scope(question: str, turns: Sequence[Sequence[ImagePart]]) -> ImageS
         return ImageScope(named, NUMBERED_IMAGE.sub("image", question), latest)
     about_all = ALL_IMAGES.search(question)
     images = numbered if mentions or (about_all and about_all["several"]) else latest
+    if SEVERAL_FILES.search(question) and len({part.image.file for part in images}) == 1:
+        images = every
     if len(images) < 2:  # "page 2" or "the second photo" may be shown within the one image
         return ImageScope(images, question, latest)
     if OBJECT_QUESTION.search(question):
