@@ -33,6 +33,7 @@ from openvlharness.documents.extraction import (
     values_of_kind,
     verify_value,
 )
+from openvlharness.documents.field_query import unlabelled_mention
 from openvlharness.documents.line_items import ExtractedList, ListRow, find_list
 from openvlharness.documents.printed_values import doubt, find_amounts
 from openvlharness.documents.receipt_terms import FieldKind, find_term, name_words
@@ -208,6 +209,9 @@ class DocumentExtraction:
             return DerivedAnswer("", "unchecked", (), "Not found")
         if lines_naming(wanted, self.document):
             return DerivedAnswer("", "unchecked", (), "The page names it, but no value was found")
+        words = () if wanted.standard else wanted.name.split()
+        if word := unlabelled_mention(words, self.document.pages):
+            return DerivedAnswer("", "unchecked", (), f'Not found, but the page has "{word}"')
         return DerivedAnswer("", "not_found", (), f"No {wanted.name or 'list'} is printed.")
 
     def _row(self, each: SchemaField, number: int, row: ListRow) -> Any:

@@ -30,13 +30,16 @@ AMBIGUOUS_GLYPH = re.compile(r"[○●■□]|\(\S?\)|\[\]")
 # Not the O of "OYes" or "O Yes", which is how OCR reads a radio button.
 ROUND_LETTER = re.compile(r"(?<=[\w.])[Oo0e]|[Oo0e](?![A-Z][a-z])(?=[\w.])")
 MISREAD_CONTROL = re.compile(r"^(?:[OoxX0©®@口√✓✔]\s|\W+)|\s[OoxX©®口]$")
+# Where a group's heading ends, if its first option follows in the same text: "Smoker? Yes".
+HEADING_END = re.compile(r"(?<=[^\W\d][:?]) *(?=[^:?]*\w[^:?]*$)| (?=(?:Yes|YES|No|NO)$)")
+NEXT_HEADING = re.compile(r" (?=[A-Z][^A-Z]*[:?]$)")  # "Female Marital status:"
 
 INK_CONTRASTS = (60, 14)  # the second finds the pale outline of a control that is off
 MIN_CONTROL_PIXELS = 8
 MIN_RADIO_SIZE, MAX_LETTER_GAP = 0.55, 0.2  # in line heights
 MIN_SHAPE_MATCH = 0.88
 MAX_EMPTY_INK, MIN_TICKED_INK = 0.03, 0.12
-MAX_LABEL_GAP = 2.0  # in line heights
+MAX_LABEL_GAP, MIN_WRAPPED_WIDTH = 2.0, 25  # in line heights
 
 
 @dataclass(frozen=True)
@@ -240,15 +243,22 @@ def _label_controls(controls: list[_Control], texts: list[TextRegion]) -> tuple[
     """Give each control the text next to it as its label, and the heading of its group."""
     checkboxes: list[Checkbox] = []
     shapes: list[str] = []
+    headings = list(texts)
     for row in _rows(controls):
         sides = [_neighbours(control, row, texts) for control in row]
         labels_follow = all(after for _, after in sides)
         for control, (before, after) in zip(row, sides, strict=True):
-            if label := (after if labels_follow else before or after):
-                checkboxes.append(Checkbox(label, control.box, control.checked))
-                shapes.append(control.shape)
-    labels = {checkbox.label for checkbox in checkboxes}
-    headings = [text for text in texts if text not in labels]
+            if not (label := after if labels_follow else before or after):
+                continue
+            headings = [text for text in headings if text != label]
+            if label is before and len(row) > 1 and (cut := HEADING_END.search(label.text)):
+                headings.append(label.stripped_slice(0, cut.start()))
+                label = label.stripped_slice(cut.end())
+            elif label is after and control != row[-1] and (cut := NEXT_HEADING.search(label.text)):
+                headings.append(label.stripped_slice(cut.end()))
+                label = label.stripped_slice(0, cut.start())
+            checkboxes.append(Checkbox(label, control.box, control.checked))
+            shapes.append(control.shape)
     for index, checkbox in enumerate(checkboxes):
         earlier = [
             other if shape == shapes[index] else replace(other, group="")
@@ -289,6 +299,13 @@ def _has_value(heading: TextRegion, other: TextRegion, checkbox: Checkbox) -> bo
     return other.box[0] > heading.box[2] and in_column and row_offset(heading.box, other.box) < 0.5
 
 
+def _has_whole_row(heading: TextRegion, earlier: list[Checkbox]) -> bool:
+    """Whether a heading's options follow it on a row that is too short to have wrapped."""
+    row = [box for box in earlier if row_offset(heading.box, box.box) < 0.5]
+    ends = [box.label.box[2] for box in row if box.group == bare_label(heading.text)]
+    return bool(ends) and max(ends) - heading.box[0] < MIN_WRAPPED_WIDTH * height(heading.box)
+
+
 def _group(checkbox: Checkbox, earlier: list[Checkbox], headings: list[TextRegion]) -> str:
     """Return the heading before an option on its row, or above the list that it is in."""
     left, top = min(checkbox.box[0], checkbox.label.box[0]), checkbox.label.box[1]
@@ -302,6 +319,7 @@ def _group(checkbox: Checkbox, earlier: list[Checkbox], headings: list[TextRegio
         (other.label.box[3], other.group)
         for other in earlier
         if abs(other.box[0] - checkbox.box[0]) < size and top - other.label.box[3] < 2.5 * size
+        if abs(min(other.box[0], other.label.box[0]) - left) < size
     ]
     above += [
         (heading.box[3], bare_label(heading.text))
@@ -309,5 +327,6 @@ def _group(checkbox: Checkbox, earlier: list[Checkbox], headings: list[TextRegio
         if -size / 2 < top - heading.box[3] < 1.3 * size
         and -size < left - heading.box[0] < 3 * size
         and not any(_has_value(heading, other, checkbox) for other in headings)
+        and not _has_whole_row(heading, earlier)
     ]
     return max(above, default=(0, ""))[1]

@@ -11,6 +11,7 @@ from openvlharness.documents.boxes import contains, row_offset
 from openvlharness.documents.checkbox_query import answer_from_checkboxes, without_state
 from openvlharness.documents.field_question import FieldQuestion, LabelMatch
 from openvlharness.documents.fields import FieldReading, FormLayout
+from openvlharness.documents.form_sections import full_names, is_other_persons
 from openvlharness.documents.labels import (
     bare_label,
     content_terms,
@@ -19,11 +20,17 @@ from openvlharness.documents.labels import (
     label_terms,
     letters,
     similarity,
+    term,
     title_terms,
     word_list,
 )
-from openvlharness.documents.printed_values import find_amounts
-from openvlharness.documents.receipt_terms import asks_for_price, item_part
+from openvlharness.documents.printed_values import find_amounts, printed_lines
+from openvlharness.documents.receipt_terms import (
+    amount_role,
+    asks_for_price,
+    item_part,
+    standard_field,
+)
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
@@ -52,6 +59,12 @@ EMPTY_FIELDS = re.compile(
 NAMES_FIELD = re.compile(r"(?:what|which) (?:is|was) (?:the|their|his|her|my) |(?!wh|how)")
 NEGATION = re.compile(r"\b(?:not|no|non|never)\b|n't", re.IGNORECASE)
 BARE_COUNT = re.compile(r"[xX×]? ?\d[\d.,]* ?[^\W\d]*\.?")  # "40", "2 x" or "1.5 hrs"
+_NAME, _RATE = r"(?P<name>[^\W\d]+\.?(?: [^\W\d]+)?)", r"(?P<rate>\d+(?:[.,]\d+)? ?%)"
+_THEN_AMOUNT = r"(?=[\W_]*(?:[A-Z]{2,3} ?)?\d|\W*$)"  # and not the rest of a sentence
+RATE_IN_LABEL = (
+    re.compile(rf"(?:^|\t){_NAME}[\s(@:]*{_RATE}{_THEN_AMOUNT}"),
+    re.compile(rf"(?:^|\t){_RATE} {_NAME}{_THEN_AMOUNT}"),
+)
 IS_FILLED = re.compile(
     r"(?:is|was|has) (.+?) (?:been |left )?(?:(filled(?: in| out)?)|empty|blank)"
 )
@@ -65,6 +78,13 @@ class _Candidate:
     label: TextRegion
     match: LabelMatch
     reading: FieldReading
+    section: str
+
+    @property
+    def name(self) -> str:
+        """The label in quotes, with its heading."""
+        label = f'"{bare_label(self.label.text)}"'
+        return f'{label} under "{self.section}"' if self.section else label
 
     @property
     def source(self) -> Source:
@@ -105,6 +125,8 @@ def answer_from_fields(
         return _absent_control(asked, pages) if complete and similarities else None
     answer = _look_up(asked, pages, cosines)
     if answer is None or answer.basis == "unchecked":
+        answer = _rate_in_label(asked, pages) or answer
+    if answer is None or answer.basis == "unchecked":
         rest, state = without_state(asked)  # "Which region is selected?" may ask for a field
         answer = (_look_up(rest, pages, cosines) if state and not state["off"] else None) or answer
     if answer or not complete:
@@ -138,26 +160,59 @@ def _look_up(
     return _best_answer(candidates) if candidates else None
 
 
+def _rate_in_label(asked: FieldQuestion, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
+    """Answer "What is the VAT rate?" from a percentage in an amount's label, as in "VAT (20%)"."""
+    words = tuple(word for word in asked.words if term(word) not in word_list("rates"))
+    if not words or words == asked.words:
+        return None
+    rest, standard = replace(asked, words=words), standard_field(" ".join(words))
+    rates = {
+        found["rate"].replace(" ", ""): line.source()
+        for page in pages
+        for line in printed_lines(page)
+        for pattern in RATE_IN_LABEL
+        for found in pattern.finditer(line.text)
+        if rest.match(found["name"]).exact
+        or (standard and amount_role(found["name"]) == standard.key)
+    }
+    if len(rates) > 1:
+        sources = tuple(rates.values())
+        return DerivedAnswer(", ".join(rates), "unchecked", sources, "Several rates are printed")
+    for rate, source in rates.items():
+        return DerivedAnswer(rate, "quoted", (source,), "It is the rate in the amount's label")
+    return None
+
+
 def _candidates(
     asked: FieldQuestion, page: DocumentPage, cosines: Mapping[str, float]
 ) -> Iterator[_Candidate]:
     layout = FormLayout(page.regions, page.image.pixels(), page.checkboxes)
     context = title_terms(page.regions)
-    fields = {field.label.box: field for field in page.fields}  # with a PDF's own form fields
+    names = full_names(page.fields)
+    known = (*names, *page.fields)  # with a PDF's own form fields
+    fields = {field.label.box: field for field in known}
+    headings = {field.section for field in known} - {""}
+    named = {*content_terms(" | ".join(headings))}.intersection(asked.terms)
+    named -= context | word_list("general")
 
     @cache
     def match_label(text: str) -> LabelMatch:
         return asked.match(text, context, cosines.get(label_key(text), 0))
 
     possible = layout.possible_labels(lambda text: match_label(text).score > 0)
-    labels = [(field.label, None) for field in page.fields] + [
+    labels = [(field.label, None) for field in known] + [
         (label, rest) for label, rest in possible if label.box not in fields
     ]
     for label, rest in labels:
-        if not (match := match_label(label.text)).score:
-            continue
         field = fields.get(label.box)
+        text, section = "Name" if field in names else label.text, field.section if field else ""
+        match = _match_in_section(asked, text, section, match_label(text), context)
+        is_elsewhere = named and named.isdisjoint(content_terms(f"{section} {text}"))
+        if not match.score or (is_elsewhere and not match.exact and not asked.quote):
+            continue
         reading = FieldReading(field.value, True) if field else layout.read(label, rest)
+        if not reading.value and bare_label(label.text) in headings:
+            continue
         if not (field or layout.is_label(label)):
             if not match.exact and not (reading.certain and match.score > 0.25):
                 continue
@@ -166,8 +221,24 @@ def _candidates(
             if not match.exact:
                 continue
             match = replace(match, score=match.score - 0.1, exact=bool(asked.quote))
-        if candidate := _checked(asked, _Candidate(page, label, match, reading)):
+        if candidate := _checked(asked, _Candidate(page, label, match, reading, section)):
             yield candidate
+
+
+def _match_in_section(
+    asked: FieldQuestion, label: str, section: str, match: LabelMatch, context: frozenset[str]
+) -> LabelMatch:
+    """Revise a label's match, so that "Phone" under "Next of kin" is the next of kin's phone."""
+    heading = content_terms(section)
+    if asked.quote:
+        return asked.match(label, context.union(heading)) if asked.conditions else match
+    if named := [word for word in asked.words if term(word) in heading]:
+        whole = asked.match(" ".join([*named, bare_label(label)]), context)
+        if whole.exact and not match.exact:  # a label that says it all still comes first
+            return replace(whole, score=whole.score - 2 * MIN_LEAD)
+    elif match.exact and is_other_persons(label, section):
+        return replace(match, exact=False)
+    return match
 
 
 def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
@@ -188,6 +259,8 @@ def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
     )
     is_wrong_kind = value is not None and not is_kind(value.text, asked.kind)
     if not match.exact:
+        rates = word_list("rates").intersection(asked.terms).difference(content_terms(label.text))
+        is_wrong_kind = is_wrong_kind or bool(rates and value and "%" not in value.text)
         return None if value is None or heads_column or is_wrong_kind else candidate
     if is_wrong_kind:
         candidate = replace(candidate, match=replace(match, score=match.score - 0.1))
@@ -221,24 +294,24 @@ def _best_answer(candidates: list[_Candidate]) -> DerivedAnswer | None:
     ]
     filled = [candidate for candidate in tied if candidate.reading.value]
     best = max(filled or tied, key=lambda candidate: candidate.reading.certain)
-    name, value = bare_label(best.label.text), best.reading.value
+    name, value = best.name, best.reading.value
     if value is None:
         if not all(candidate.reading.certain for candidate in tied):
             return None  # it may be handwritten, so the model should look
-        return DerivedAnswer("", "not_found", (best.source,), f'The field "{name}" is empty')
+        return DerivedAnswer("", "not_found", (best.source,), f"The field {name} is empty")
     values = {letters(c.reading.value.text) for c in filled if c.reading.value}
     is_certain = top.exact and best.reading.certain and value.score >= MIN_VALUE_CONFIDENCE
     if is_certain and len(values) == 1:
-        return DerivedAnswer(value.text, "quoted", (best.source,), f'It is the value of "{name}"')
+        return DerivedAnswer(value.text, "quoted", (best.source,), f"It is the value of {name}")
     sources = dict.fromkeys(candidate.source for candidate in [best, *candidates][:MAX_SOURCES])
     if len(values) > 1:
-        explanation = f'Several values fit; this is the one at "{name}"'
+        explanation = f"Several values fit; this is the one at {name}"
     elif not top.exact:
-        explanation = f'No label matches exactly; this is the value of "{name}"'
+        explanation = f"No label matches exactly; this is the value of {name}"
     elif not best.reading.certain:
-        explanation = f'It is printed near "{name}", but may not be its value'
+        explanation = f"It is printed near {name}, but may not be its value"
     else:
-        explanation = f'The value of "{name}" is hard to read'
+        explanation = f"The value of {name} is hard to read"
     return DerivedAnswer(value.text, "unchecked", tuple(sources), explanation)
 
 
@@ -260,9 +333,24 @@ def _absent(
         )
         if not (has_embeddings and is_plain and names_field) or asked.text.startswith("list "):
             return None
-        if words > MAX_WORDS_PER_FIELD * fields:
+        if words > MAX_WORDS_PER_FIELD * fields or unlabelled_mention(asked.words, pages):
             return None
     return _no_label(asked, pages)
+
+
+def unlabelled_mention(words: Sequence[str], pages: Sequence[DocumentPage]) -> str:
+    """Return one of a name's main words that is in a sentence or a table's heading, or "".
+
+    The value may then be stated there, so the lack of a label proves nothing.
+    """
+    texts = [cell.text for page in pages for table in page.tables for cell in table.header]
+    for page in pages:
+        labels = [field.label.box for field in page.fields]
+        texts += [r.text for r in page.regions if not any(contains(r.box, b) for b in labels)]
+        texts += [field.value.text for field in page.fields if field.value]
+    titles = (title_terms(page.regions) for page in pages)
+    printed = set(content_terms(" | ".join(texts))).difference(word_list("general"), *titles)
+    return next((word for word in words if term(word) in printed), "")
 
 
 def _absent_control(asked: FieldQuestion, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:

@@ -11,6 +11,7 @@ from PIL import Image as PIL
 
 from openvlharness.documents.boxes import contains, row_offset
 from openvlharness.documents.form_marks import FormMarks
+from openvlharness.documents.form_sections import with_sections
 from openvlharness.documents.form_text import MAX_ROW_OFFSET, FormText, is_smaller, is_wording
 from openvlharness.documents.labels import (
     LABEL_ENDING,
@@ -67,7 +68,7 @@ def find_fields(
         if (reading := layout.read(label, rest)).certain:
             name = replace(label, text=label.text.rstrip(" :：_"))
             fields.append(FormField(name, reading.value))
-    return tuple(fields)
+    return with_sections(fields, layout.text, checkboxes)
 
 
 class FormLayout:
@@ -79,11 +80,11 @@ class FormLayout:
         pixels: PIL.Image | None,
         checkboxes: Sequence[Checkbox] = (),
     ) -> None:
-        self._text = FormText(regions)
-        self.parts, self._line_height = self._text.parts, self._text.line_height
+        self.text = FormText(regions)
+        self.parts, self._line_height = self.text.parts, self.text.line_height
         self._marks = FormMarks(pixels, self._line_height)
         self._checkboxes = checkboxes
-        captions = self._text.captions()
+        captions = self.text.captions()
         under = {part for part in self.parts if self._is_under_line(part)}
         # Text between two values could label either, so the rest of the page decides.
         self._labels_go_under = len(under - set(captions)) > len(set(captions) - under)
@@ -130,11 +131,13 @@ class FormLayout:
         if options := [box for box in self._checkboxes if _is_group_of(box, label)]:
             ticked = [box.label for box in options if box.checked]
             certain = bool(ticked) and all(box.checked is not None for box in options)
+            # An option that comes twice shows that two groups were taken for one.
+            certain = certain and len({box.label.text for box in options}) == len(options)
             return FieldReading(TextRegion.from_words(ticked, ", ") if ticked else None, certain)
         if rest:
             return FieldReading(self._extend(label, rest), self._starts_value(label, rest))
         if CLOSING.fullmatch(label.text):  # the name is under the room for a signature
-            name = self._text.next_line(label, 1, MAX_SIGNATURE_HEIGHT)
+            name = self.text.next_line(label, 1, MAX_SIGNATURE_HEIGHT)
             return FieldReading(name, bool(name and is_wording(name, 5)))
         if box := self._input_box(label):
             inside = [part for part in self.parts if contains(box, part.box)]
@@ -148,7 +151,7 @@ class FormLayout:
             left, _, right, bottom = label.box
             room = (left + 3, bottom, right, bottom + 0.8 * self._line_height)
             in_cell = self._is_in_cell(label)
-            if in_cell or self._text.next_to(label, 1) in self._captions:
+            if in_cell or self.text.next_to(label, 1) in self._captions:
                 return FieldReading(None, in_cell and not self._marks.has_ink(room))
         return self._read_by_position(label)
 
@@ -172,7 +175,7 @@ class FormLayout:
         if right:
             is_near = (right.box[0] - label.box[2]) / self._line_height < MAX_NEAR_GAP
             tied = self._is_underlined(right) or bool(FIGURE.fullmatch(right.text))
-            tied = tied or self._text.is_listed(label)
+            tied = tied or self.text.is_listed(label)
             if tied or is_near or not (below or above):
                 value = self._extend(label, right)
                 certain = (tied or is_near) and not self._has_more_columns(value, right)
@@ -189,14 +192,14 @@ class FormLayout:
             return bool(re.search(r"[^\W\d_]|#", part.text))
         if len(re.findall(r"[^\W\d_]", part.text)) < 2 or re.search(r"\d{3}|@", part.text):
             return False
-        if (left := self._text.next_to(part, -1)) and self._text.is_listed(left):
+        if (left := self.text.next_to(part, -1)) and self.text.is_listed(left):
             return False
         underlined = self._is_underlined(part)
         if left and left.text.endswith(":") and part.box[0] - left.box[2] < self._line_height:
             return False
         if not underlined and (self._has_blank(part) or self._input_box(part)):
             return True
-        if self._text.is_listed(part) or self._is_under_line(part):
+        if self.text.is_listed(part) or self._is_under_line(part):
             return True
         return label_word_share(part.text) > (0.9 if underlined else 0.6)
 
@@ -233,31 +236,31 @@ class FormLayout:
 
     def _with_first_line(self, label: TextRegion) -> TextRegion:
         """Join a label that is printed on two lines."""
-        above = self._text.next_line(label, -1, max_gap=0.25)
+        above = self.text.next_line(label, -1, max_gap=0.25)
         if not above or LABEL_ENDING.search(above.text) or not label.text.endswith(":"):
             return label
         aligned = abs(above.box[0] - label.box[0]) < self._line_height / 2
         same_print = above.text.isupper() == label.text.isupper() and len(above.text) < 40
-        is_alone = not self._text.next_to(above, 1)
+        is_alone = not self.text.next_to(above, 1)
         is_start = aligned and same_print and is_alone and label_word_share(above.text)
         return replace(label, text=f"{above.text} {label.text}") if is_start else label
 
     def _value_to_right(self, label: TextRegion) -> TextRegion | None:
-        right = self._text.next_to(label, 1)
+        right = self.text.next_to(label, 1)
         while right and (HINT.fullmatch(right.text) or not letters(right.text)):
-            if not (further := self._text.next_to(right, 1)) or further in self._labels:
+            if not (further := self.text.next_to(right, 1)) or further in self._labels:
                 break
             right = further
         if right is None or not letters(right.text):
             return None
         if right in self._labels and not self._is_value_after_all(label, right):
             return None
-        owner = self._text.next_to(right, -1)
+        owner = self.text.next_to(right, -1)
         if owner in self._labels and owner and row_offset(owner.box, label.box) > MAX_ROW_OFFSET:
             return None  # it is nearer to the label of another row
         far = right.box[0] - label.box[2] > MAX_NEAR_GAP * self._line_height
-        above = self._text.next_line(right, -1, max_gap=0.5)
-        if far and above in self._labels and above and not self._text.next_to(above, 1):
+        above = self.text.next_line(right, -1, max_gap=0.5)
+        if far and above in self._labels and above and not self.text.next_to(above, 1):
             return None  # it is under a label of its own
         return None if far and len(right.text) < 2 else right
 
@@ -265,20 +268,20 @@ class FormLayout:
         """Whether a label's word is used as a value, as in "Paid by:   Cash"."""
         if LABEL_ENDING.search(right.text) or self._is_option(right) or self._has_blank(right):
             return False
-        further = self._text.next_to(right, 1)
+        further = self.text.next_to(right, 1)
         near = right.box[0] - label.box[2] < MAX_NEAR_GAP * self._line_height
         return label.text.endswith(":") and near and (not further or further in self._labels)
 
     def _value_below(self, label: TextRegion) -> TextRegion | None:
-        below = self._text.next_line(label, 1, MAX_GAP_BELOW)
+        below = self.text.next_line(label, 1, MAX_GAP_BELOW)
         if below and HINT.fullmatch(below.text):
-            below = self._text.next_line(below, 1, MAX_GAP_BELOW)
+            below = self.text.next_line(below, 1, MAX_GAP_BELOW)
         if below is None or below in self._labels or self._has_own_label(below, label):
             return None
         gap = (below.box[1] - label.box[3]) / self._line_height
         if self._has_blank(label) and gap > 0.5 and not self._is_underlined(below):
             return None
-        after = self._text.next_to(below, 1)
+        after = self.text.next_to(below, 1)
         if after and after not in self._labels and self._is_in_column_of_labels(below, after):
             return None
         return below
@@ -289,7 +292,7 @@ class FormLayout:
         if not is_wording(part, 5) or re.search(r"\d", part.text):
             return False
         near = size / 2 <= space < MAX_NEAR_GAP * size
-        return near and self._text.next_line(after, -1, MAX_GAP_BELOW) is None
+        return near and self.text.next_line(after, -1, MAX_GAP_BELOW) is None
 
     def _value_above(self, label: TextRegion) -> TextRegion | None:
         """Return the text on the line that a label is printed under, as under a signature."""
@@ -297,7 +300,7 @@ class FormLayout:
         over = (left, top - 0.4 * self._line_height, right, top + 0.25 * (bottom - top))
         if label.text.endswith(":") or self._marks.ruled_share(over) < 0.7:
             return None
-        above = self._text.next_line(label, -1, max_gap=0.5)
+        above = self.text.next_line(label, -1, max_gap=0.5)
         if not above or above in self._labels or self._has_own_label(above, label):
             return None
         is_value = label not in self._labels and not HINT.fullmatch(label.text)
@@ -305,14 +308,14 @@ class FormLayout:
 
     def _is_under_line(self, part: TextRegion) -> bool:
         """Whether a part is the small print under a line that has been written on."""
-        above = self._text.next_line(part, -1, 0.5)
+        above = self.text.next_line(part, -1, 0.5)
         if not above or not is_wording(part) or not is_smaller(part, above):
             return False
         return self._is_underlined(above) and not self._is_underlined(part)
 
     def _has_own_label(self, part: TextRegion, label: TextRegion) -> bool:
         """Whether another label stands before a part, on its row."""
-        left = self._text.next_to(part, -1)
+        left = self.text.next_to(part, -1)
         if left is None or left == label:
             return False
         if left.box[2] > label.box[0]:
@@ -323,19 +326,19 @@ class FormLayout:
         """Whether `label` and `right` are two of a row of headings, with their values below."""
         if label.text.endswith(":") or re.search(r"\d", right.text):
             return False
-        if label.text.isupper() != right.text.isupper() or not self._text.next_line(right, 1, 1.5):
+        if label.text.isupper() != right.text.isupper() or not self.text.next_line(right, 1, 1.5):
             return False
         both_underlined = all(self._is_underlined(part) for part in (label, right))
         return both_underlined or bool(FIGURE.fullmatch(below.text))
 
     def _is_last_row(self, value: TextRegion) -> bool:
         """Whether a value is not the first of a column of figures."""
-        following = self._text.next_line(value, 1, max_gap=1.0)
+        following = self.text.next_line(value, 1, max_gap=1.0)
         return not (following and all(FIGURE.fullmatch(p.text) for p in (value, following)))
 
     def _has_more_columns(self, value: TextRegion, first: TextRegion) -> bool:
         """Whether a figure is one of several on its row, as in a table."""
-        after = self._text.next_to(first, 1)
+        after = self.text.next_to(first, 1)
         if not after or len(after.text) < 2 or after.text in value.text:
             return False
         return all(FIGURE.fullmatch(part.text) for part in (first, after))
@@ -346,10 +349,10 @@ class FormLayout:
         while len(lines) < MAX_VALUE_LINES and not FIGURE.fullmatch(lines[-1].text):
             last = lines[-1]
             on_blank = self._is_underlined(last)
-            part = self._text.next_line(last, 1, max_gap=1.0 if on_blank else 0.5)
+            part = self.text.next_line(last, 1, max_gap=1.0 if on_blank else 0.5)
             if not part or part in self._labels or HINT.fullmatch(part.text):
                 break
-            left = self._text.next_to(part, -1)
+            left = self.text.next_to(part, -1)
             if left and left != label and left.box[2] > label.box[0] - self._line_height:
                 break
             aligned = abs(part.box[0] - first.box[0]) < 1.5 * self._line_height
@@ -357,7 +360,7 @@ class FormLayout:
             close = part.box[1] - last.box[3] < 0.2 * self._line_height
             if not (aligned or wrapped) or (on_blank and not (close or self._is_underlined(part))):
                 break
-            after = self._text.next_to(part, 1)
+            after = self.text.next_to(part, 1)
             if after and after.box[0] < last.box[2] and not aligned:
                 break
             lines.append(self._rest_of_line(part))
@@ -366,7 +369,7 @@ class FormLayout:
 
     def _rest_of_line(self, first: TextRegion) -> TextRegion:
         line = [first]
-        while (part := self._text.next_to(line[-1], 1)) and part not in self._labels:
+        while (part := self.text.next_to(line[-1], 1)) and part not in self._labels:
             between = (line[-1].box[2], part.box[1] + 2, part.box[0], part.box[3] - 2)
             space, last = between[2] - between[0], line[-1]
             if space > MAX_WORD_GAP * self._line_height or ITEM_LETTER.match(f"{part.text} a"):
@@ -403,7 +406,7 @@ class FormLayout:
         size = self._line_height
         if self._is_underlined(label) and self._is_in_cell(label):
             return None  # it is in a box itself
-        after = self._text.next_to(label, 1)
+        after = self.text.next_to(label, 1)
         limit = after.box[0] + 3 if after else right + 2 * MAX_NEAR_GAP * size
         box = self._marks.input_box((right - 3, top - size, limit, top + 0.4 * size))
         if box and self._marks.ruled_share((left, box[1] - 2, box[0], box[1] + 3)) > 0.9:
@@ -417,13 +420,13 @@ class FormLayout:
     def _is_blank(self, label: TextRegion) -> bool:
         """Whether a label has room for a value, and nothing is written there."""
         _, top, right, bottom = label.box
-        size, after = self._line_height, self._text.next_to(label, 1)
+        size, after = self._line_height, self.text.next_to(label, 1)
         end = min(after.box[0] if after else float("inf"), right + 2 * MAX_NEAR_GAP * size)
         if after and after not in self._labels and end == after.box[0]:
             return False
         room = (right + size / 2, top, end - size / 2, bottom)
         is_ruled = self._marks.ruled_share((*room[:3], bottom + 0.3 * size)) > 0.15
-        below = self._text.next_line(label, 1, MAX_GAP_BELOW)
+        below = self.text.next_line(label, 1, MAX_GAP_BELOW)
         if below and below not in self._labels and below.box[1] - bottom < size / 2:
             return False
         in_list = below and below.text.endswith(":") and abs(below.box[0] - label.box[0]) < size / 2

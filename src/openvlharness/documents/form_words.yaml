@@ -100,6 +100,7 @@ phrases:
   'p\.?o\.?(?= ?(#|no|num))': purchase order
   'surname|family name': last name
   '(given|christian) names?|forename': first name
+  'full name': name
   'sub[ -]total': subtotal
   '(copy|copies|copied)( to| in| on)?|c\.c\.?|^c$': cc
   '(\w+ ){0,2}(sincerely|faithfully|regards|truly yours|yours truly)': sincerely
@@ -154,11 +155,20 @@ operators: >-
   highest lowest largest smallest most least combined cheapest dearest priciest biggest earliest
   latest longest shortest oldest newest best worst
 
+# Words that ask for a percentage, unless the label has them too, as "Hourly rate" does.
+rates: rate percentage percent
+
 # Words that need another to name a field: "Date" alone is not the delivery date.
 general: date time number name address amount total code type cost by
 
 # Whom a form is about. The label "Name" may well be the customer's name.
 people: customer patient applicant employee user person member holder passenger student anyone
+
+# Whom a section may be about instead, and the details under its heading that are then theirs.
+other_people: >-
+  emergency kin parent guardian mother father spouse partner referee witness doctor gp employer
+  guarantor cosigner beneficiary dependant dependent supervisor
+personal: name phone mobile fax email address street city zip country birth age sex occupation company
 
 # What a question may ask about a page or a picture itself.
 descriptive: color size type language subject purpose reason description company title details

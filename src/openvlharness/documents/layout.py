@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from openvlharness.documents.blocks import arrange, page_text
 from openvlharness.documents.boxes import outside
 from openvlharness.documents.charts import find_charts
+from openvlharness.documents.checkbox_text import with_marks
 from openvlharness.documents.checkboxes import find_checkboxes
 from openvlharness.documents.fields import find_fields
 from openvlharness.documents.tables import find_tables
@@ -39,7 +40,7 @@ def build_page(image: Image, regions: Sequence[TextRegion]) -> DocumentPage:
     return DocumentPage(
         image,
         tuple(regions),
-        text=page_text(parts),
+        text=page_text([with_marks(part, checkboxes) for part in parts]),
         blocks=blocks,
         tables=(*tables, *charts),
         fields=() if is_prose else find_fields(printed, pixels, checkboxes),

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 
 from openvlharness.base.dates import DateOrder, find_dates, infer_date_order
+from openvlharness.documents.labels import label_word_share
 from openvlharness.documents.printed_values import (
     COLUMN_BREAK,
     PrintedLine,
@@ -190,15 +192,29 @@ def answer_from_receipt(question: str, pages: Sequence[DocumentPage]) -> Derived
 def _find_labelled(field: StandardField, document: PrintedDocument) -> DerivedAnswer | None:
     """Find the value that follows one of a field's usual labels, on its line or below it."""
     found: dict[str, DerivedAnswer] = {}
+    labels = {squeeze(each.label.text) for page in document.pages for each in page.fields}
+
+    def is_label(text: str) -> bool:
+        return squeeze(text) in labels or ":" in text or label_word_share(text) == 1
+
     for at, line in enumerate(document.lines):
         if not (label := compile_term(field.label or "").search(fold(line.text))):
             continue
         rest = line.text[label.end() :].lstrip(" \t.:#№")
+        rival = ""
         if field.label:
+            in_next_column = COLUMN_BREAK in line.text[label.end() : len(line.text) - len(rest)]
             rest = rest.partition(COLUMN_BREAK)[0]
-        if field.label and not re.match(r"[^:]*\w[^:]*$", rest) and at + 1 < len(document.lines):
-            below = document.lines[at + 1]
-            line, rest = below, _text_below(field.label, line, below)
+            next_line = document.lines[at + 1] if at + 1 < len(document.lines) else None
+            below = _text_below(field.label, line, next_line) if next_line else ""
+            below = "" if is_label(below) and not field.value else below
+            if not re.match(r"[^:]*\w[^:]*$", rest) or (in_next_column and is_label(rest)):
+                rest = below
+                if next_line and below:
+                    own = tuple(each for each in next_line.regions if each.text == below)
+                    line = replace(next_line, regions=own)
+            elif in_next_column and field.kind == "text" and not field.value:
+                rival = below  # the next column may be another block, with no heading
         if field.kind == "date":
             value = next((rest[d.start : d.end] for d in find_dates(rest) if d.start < 4), "")
         else:
@@ -209,6 +225,8 @@ def _find_labelled(field: StandardField, document: PrintedDocument) -> DerivedAn
             answer = DerivedAnswer(value, "quoted", (line.source(value),), "It is labelled so.")
             if line.score < MIN_OCR_SCORE:
                 answer = doubt(answer, "It is hard to read")
+            elif rival:
+                answer = doubt(answer, f"It may be {rival}")
             found.setdefault(squeeze(value), answer)
     if len(answers := list(found.values())) > 1:
         return doubt(answers[0], f"It may be {answers[1].text}")

@@ -70,6 +70,8 @@ class FormField:
     label: TextRegion
     value: TextRegion | None
     """None if the field is empty."""
+    section: str = ""
+    """The heading that it stands under, such as "Emergency contact"."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from openvlharness.agents.output import extract_prediction
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import opening_word
+from openvlharness.base.text import one_line
 from openvlharness.context import SamplingOptions
 from openvlharness.documents.boxes import contains, height, row_offset
 from openvlharness.documents.field_query import belongs_to_another_field
@@ -43,7 +44,9 @@ async def answer_from_close_up(
     verdict = opening_word(reply, ("yes", "no"))
     if verdict and FieldQuestion.parse(question).is_yes_or_no:
         source = Source.in_image(page.image, window, line.text if line else None)
-        return DerivedAnswer(verdict.title(), "unchecked", (source,), "The model looked there")
+        shown = f'the text around "{one_line(line.text, 60)}"' if line else "the whole page"
+        explanation = f"No label or tick box settles it; the model guessed from {shown}"
+        return DerivedAnswer(verdict.title(), "unchecked", (source,), explanation)
     printed = snap_to_print(reply, question, visible)
     if printed and belongs_to_another_field(printed, question, page):
         source = Source.in_image(page.image, printed.box, printed.text)
