@@ -174,3 +174,36 @@ def test_a_line_items_quantity_is_not_its_cost(header, quantity, question):
 def test_the_same_noun_with_another_modifier_is_another_field(fax):
     assert ask(fax, "What is the pet fee?", {"late fee": 0.65}, complete=False) is None
     assert ask(fax, "What is the overdue fee?", {"late fee": 0.8}) == ("$25.00", "unchecked")
+
+
+def invoice(*last):
+    rows = ["Item|Qty|Rate|Amount", "Logo|1|$60.00|$60.00", "Flyer|2|$20.00|$40.00"]
+    return printed("\n".join(["Kite Design", *rows, "Subtotal|$100.00", *last])).pages[0]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["GST (7.5%)|$7.50"], ("7.5%", "quoted")),
+        (["Discount 10%|$10.00", "Sales tax @ 8%|$7.20"], ("8%", "quoted")),
+        (["19% MwSt|$19.00"], ("19%", "quoted")),
+        (["VAT 5%|$3.00", "VAT 20%|$8.00"], ("5%, 20%", "unchecked")),
+        (["Sales tax|$8.00"], ("", "not_found")),
+        (["Sales tax|$8.00", "Orders over $500 get 3% off."], None),
+    ],
+)
+def test_a_rate_is_a_percentage_and_never_the_amount(lines, expected):
+    assert ask(invoice(*lines, "Total|$108.00"), "What is the tax rate?") == expected
+
+
+def test_a_rate_that_has_its_own_label_may_be_money():
+    assert ask(invoice("Hourly rate: $45.00"), "What is the hourly rate?") == ("$45.00", "quoted")
+
+
+def test_a_word_in_a_sentence_or_a_table_heading_is_not_called_missing():
+    head = "Holder: A. Lind\nBranch: Oslo\nAccount no: 4411\n"
+    table = "Day|Payee|Out|Balance\n1 May|Rent|500.00|700.00\n2 May|Gym|20.00|680.00\n"
+    (page,) = printed(head + table + "An overdraft bears interest of 9% a year.").pages
+    assert ask(page, "What is the interest rate?") is None
+    assert ask(page, "What is the closing balance?") != ("", "not_found")
+    assert ask(page, "What is the fax number?") == ("", "not_found")

@@ -182,3 +182,36 @@ INVOICE = "Alder Ltd\nChairs|120.00\nSubtotal|120.00\nTax|12.00\nTotal|$132.00\n
 def test_what_is_due_or_was_paid_is_not_always_the_total(text, question, expected):
     found = answer_from_receipt(question, printed(text).pages)
     assert (found.text, found.basis) == expected
+
+
+@pytest.mark.parametrize(
+    ("head", "expected"),
+    [
+        ("Sold To|From\nOak Dental|Kite LLC", ("Oak Dental", "quoted")),
+        ("Bill to:|Ship to:\nOak Dental|Oak Depot", ("Oak Dental", "quoted")),
+        ("Customer:|Oak Dental\nDate:|3 May 2024", ("Oak Dental", "quoted")),
+        ("Bill to|Kite LLC\nOak Dental|4 Elm St", ("Kite LLC", "unchecked")),
+    ],
+)
+def test_the_heading_of_the_next_block_is_not_the_customer(head, expected):
+    document = printed(f"INVOICE\n{head}\nLogo|$90.00\nTotal|$90.00")
+    answer = answer_from_receipt("Who is the customer?", document.pages)
+    assert (answer.text, answer.basis) == expected
+
+
+@pytest.mark.parametrize(
+    ("foot", "expected"),
+    [
+        ("Deposit paid|$30.00\nBalance due|$60.00", ("No", "measured")),
+        ("Payment received|$90.00\nBalance due|$0.00", ("Yes", "measured")),
+        ("PAID", ("Yes", "measured")),
+        ("Status: unpaid", ("No", "measured")),
+        ("Amount due|$90.00\nPAID IN FULL", ("Yes", "unchecked")),
+        ("Amount due|$90.00\nCash|$100.00\nChange|$10.00", ("Yes", "unchecked")),
+        ("To be paid in full by Friday.", ("", "unchecked")),
+    ],
+)
+def test_paid_is_decided_by_the_balance_or_a_mark(foot, expected):
+    document = printed(f"Kite LLC\nLogo|$90.00\nTotal|$90.00\n{foot}")
+    answer = find_field(WantedField("is paid", "bool"), document)
+    assert (answer.text, answer.basis) == expected

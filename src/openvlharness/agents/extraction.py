@@ -211,7 +211,7 @@ class DocumentExtraction:
             return DerivedAnswer("", "unchecked", (), "The page names it, but no value was found")
         words = () if wanted.standard else wanted.name.split()
         if word := unlabelled_mention(words, self.document.pages):
-            return DerivedAnswer("", "unchecked", (), f'Not found, but the page has "{word}"')
+            return DerivedAnswer("", "unchecked", (), f'Not found, but the page mentions "{word}"')
         return DerivedAnswer("", "not_found", (), f"No {wanted.name or 'list'} is printed.")
 
     def _row(self, each: SchemaField, number: int, row: ListRow) -> Any:
@@ -240,9 +240,8 @@ class DocumentExtraction:
                 if any(map(is_decimal_string, each.variants)) and text == f"{value}.00":
                     value = text  # a `Decimal` keeps its cents
             except FormatError:
-                answer = doubt(
-                    answer, f"{one_line(answer.text, 80)!r} does not fit the field's type"
-                )
+                reason = f"{one_line(answer.text, 80)!r} does not fit the field's type"
+                answer = replace(doubt(answer, reason), text="")
         self._record(path, answer)
         return value
 

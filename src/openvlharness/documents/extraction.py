@@ -10,7 +10,7 @@ from decimal import Decimal
 from openvlharness.base.dates import find_dates
 from openvlharness.base.text import one_line
 from openvlharness.documents.field_query import answer_from_fields
-from openvlharness.documents.labels import content_terms
+from openvlharness.documents.labels import content_terms, word_list
 from openvlharness.documents.printed_values import (
     COLUMN_BREAK,
     PrintedLine,
@@ -88,6 +88,8 @@ def find_field(field: WantedField, document: PrintedDocument) -> DerivedAnswer |
         pattern = standard.value if standard and answer.text else ""
         if pattern and not compile_term(pattern).fullmatch(fold(answer.text)):
             continue
+        if loose and loose.text == answer.text and _is_in_section(loose.text, document):
+            continue  # a convention does not say whose phone or email it is
         if answer.basis != "unchecked":
             return _apply_description(answer, field, document)
         if loose is None and _shows_name(answer, field):
@@ -135,7 +137,8 @@ def _general_answers(
     field: WantedField, document: PrintedDocument
 ) -> Iterator[DerivedAnswer | None]:
     pages, question = document.pages, field.question
-    yield answer_from_fields(question if field.description.endswith("?") else field.name, pages)
+    asked = question if field.description.endswith("?") else field.name
+    yield answer_from_fields(asked, pages, complete=len(pages) == document.page_count)
     if standard := field.standard:
         yield find_standard_field(standard, document)
     if field.kind != "bool":
@@ -145,9 +148,15 @@ def _general_answers(
         yield answer_from_sentences(f"When is the {field.name}?", pages)
 
 
+def _is_in_section(value: str, document: PrintedDocument) -> bool:
+    fields = (each for page in document.pages for each in page.fields if each.section)
+    return any(each.value and each.value.text == value for each in fields)
+
+
 def _shows_name(answer: DerivedAnswer, field: WantedField) -> bool:
     """Whether a loose match is worth giving. A "late fee" is no guess at the "pet fee"."""
     quoted = content_terms(" ".join(source.quote or "" for source in answer.sources[:1]))
+    quoted += word_list("rates") if "%" in answer.text else ()
     return bool(field.standard) or _name_terms(field) <= {*quoted}
 
 

@@ -11,6 +11,7 @@ from openvlharness.documents.boxes import contains, row_offset
 from openvlharness.documents.checkbox_query import answer_from_checkboxes, without_state
 from openvlharness.documents.field_question import FieldQuestion, LabelMatch
 from openvlharness.documents.fields import FieldReading, FormLayout
+from openvlharness.documents.form_rates import answer_rate
 from openvlharness.documents.form_sections import full_names, is_other_persons
 from openvlharness.documents.labels import (
     bare_label,
@@ -24,13 +25,8 @@ from openvlharness.documents.labels import (
     title_terms,
     word_list,
 )
-from openvlharness.documents.printed_values import find_amounts, printed_lines
-from openvlharness.documents.receipt_terms import (
-    amount_role,
-    asks_for_price,
-    item_part,
-    standard_field,
-)
+from openvlharness.documents.printed_values import find_amounts
+from openvlharness.documents.receipt_terms import asks_for_price, item_part
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
@@ -59,12 +55,6 @@ EMPTY_FIELDS = re.compile(
 NAMES_FIELD = re.compile(r"(?:what|which) (?:is|was) (?:the|their|his|her|my) |(?!wh|how)")
 NEGATION = re.compile(r"\b(?:not|no|non|never)\b|n't", re.IGNORECASE)
 BARE_COUNT = re.compile(r"[xX×]? ?\d[\d.,]* ?[^\W\d]*\.?")  # "40", "2 x" or "1.5 hrs"
-_NAME, _RATE = r"(?P<name>[^\W\d]+\.?(?: [^\W\d]+)?)", r"(?P<rate>\d+(?:[.,]\d+)? ?%)"
-_THEN_AMOUNT = r"(?=[\W_]*(?:[A-Z]{2,3} ?)?\d|\W*$)"  # and not the rest of a sentence
-RATE_IN_LABEL = (
-    re.compile(rf"(?:^|\t){_NAME}[\s(@:]*{_RATE}{_THEN_AMOUNT}"),
-    re.compile(rf"(?:^|\t){_RATE} {_NAME}{_THEN_AMOUNT}"),
-)
 IS_FILLED = re.compile(
     r"(?:is|was|has) (.+?) (?:been |left )?(?:(filled(?: in| out)?)|empty|blank)"
 )
@@ -125,7 +115,7 @@ def answer_from_fields(
         return _absent_control(asked, pages) if complete and similarities else None
     answer = _look_up(asked, pages, cosines)
     if answer is None or answer.basis == "unchecked":
-        answer = _rate_in_label(asked, pages) or answer
+        answer = answer_rate(asked, pages, complete=complete) or answer
     if answer is None or answer.basis == "unchecked":
         rest, state = without_state(asked)  # "Which region is selected?" may ask for a field
         answer = (_look_up(rest, pages, cosines) if state and not state["off"] else None) or answer
@@ -158,29 +148,6 @@ def _look_up(
     candidates = [found for page in pages for found in _candidates(asked, page, cosines)]
     candidates.sort(key=lambda c: (c.match.exact, c.match.score), reverse=True)
     return _best_answer(candidates) if candidates else None
-
-
-def _rate_in_label(asked: FieldQuestion, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
-    """Answer "What is the VAT rate?" from a percentage in an amount's label, as in "VAT (20%)"."""
-    words = tuple(word for word in asked.words if term(word) not in word_list("rates"))
-    if not words or words == asked.words:
-        return None
-    rest, standard = replace(asked, words=words), standard_field(" ".join(words))
-    rates = {
-        found["rate"].replace(" ", ""): line.source()
-        for page in pages
-        for line in printed_lines(page)
-        for pattern in RATE_IN_LABEL
-        for found in pattern.finditer(line.text)
-        if rest.match(found["name"]).exact
-        or (standard and amount_role(found["name"]) == standard.key)
-    }
-    if len(rates) > 1:
-        sources = tuple(rates.values())
-        return DerivedAnswer(", ".join(rates), "unchecked", sources, "Several rates are printed")
-    for rate, source in rates.items():
-        return DerivedAnswer(rate, "quoted", (source,), "It is the rate in the amount's label")
-    return None
 
 
 def _candidates(
