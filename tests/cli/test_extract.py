@@ -296,14 +296,14 @@ def test_names_that_differ_only_in_a_leading_space_are_refused(ovl):
 
 
 def test_an_empty_cell_is_flagged_if_a_sentence_has_the_fields_main_word(ovl):
-    notes = write_notes(a="Invoice No: 17\nYour balance has not changed since May.")
-    _, out, _ = ovl("extract", notes, "--fields", "invoice_number,closing_balance:money,fax")
+    notes = write_notes(a="Your balance has not changed since May.")
+    _, out, _ = ovl("extract", notes, "--fields", "closing_balance:money,fax")
     check = 'closing_balance: Not found, but the page mentions "balance"'
-    assert read_csv(out)[1] == ["a.pdf", "17", "", "", check]
+    assert read_csv(out)[1] == ["a.pdf", "", "", check]
 
 
 def test_a_value_that_does_not_fit_its_type_is_flagged(ovl):
-    notes = write_notes(a="Invoice No: 17\nVAT 5% $1.00\nVAT 20% $8.00")
-    _, out, _ = ovl("extract", notes, "--fields", "invoice_number,vat_rate:number")
-    check = "vat_rate: '5%, 20%' does not fit the field's type"
-    assert read_csv(out)[1] == ["a.pdf", "17", "", check]
+    notes = write_notes(a="Code: A1 Guests: 2.5")
+    _, out, _ = ovl("extract", notes, "--fields", "code,guests:integer")
+    check = "guests: '2.5' does not fit the field's type"
+    assert read_csv(out)[1] == ["a.pdf", "A1", "", check]

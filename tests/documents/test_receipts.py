@@ -208,6 +208,8 @@ def test_the_heading_of_the_next_block_is_not_the_customer(head, expected):
         ("Status: unpaid", ("No", "measured")),
         ("Amount due|$90.00\nPAID IN FULL", ("Yes", "unchecked")),
         ("Amount due|$90.00\nCash|$100.00\nChange|$10.00", ("Yes", "unchecked")),
+        ("DATE|PAID|METHOD\n3 May|-|-", ("", "unchecked")),
+        ("Paid\n$0.00", ("", "unchecked")),
         ("To be paid in full by Friday.", ("", "unchecked")),
     ],
 )

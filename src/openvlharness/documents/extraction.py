@@ -11,14 +11,8 @@ from openvlharness.base.dates import find_dates
 from openvlharness.base.text import one_line
 from openvlharness.documents.field_query import answer_from_fields
 from openvlharness.documents.labels import content_terms, word_list
-from openvlharness.documents.printed_values import (
-    COLUMN_BREAK,
-    PrintedLine,
-    doubt,
-    find_amounts,
-    fold,
-    squeeze,
-)
+from openvlharness.documents.payment_status import PAID_FIELD, is_paid
+from openvlharness.documents.printed_values import PrintedLine, doubt, find_amounts, fold, squeeze
 from openvlharness.documents.receipt_terms import (
     FieldKind,
     StandardField,
@@ -27,24 +21,16 @@ from openvlharness.documents.receipt_terms import (
     find_term,
     standard_field,
 )
-from openvlharness.documents.receipt_totals import find_total
 from openvlharness.documents.receipts import PrintedDocument, find_standard_field
 from openvlharness.documents.sentence_query import answer_from_sentences
 from openvlharness.documents.table_query import answer_from_tables
-from openvlharness.trajectory.sources import Basis, DerivedAnswer
+from openvlharness.trajectory.sources import DerivedAnswer
 
 NUMERIC_KINDS = ("money", "number", "integer")
 MAX_VALUE_LINES = 4  # as in an address
 # On a receipt, a looser match of these would be "Total Qty" or a tax's registration number.
 RECEIPT_AMOUNTS = ("total", "due", "subtotal", "tax", "paid", "change", "rounding", "discount")
 LABELLED_FIRST = ("company", "address")  # a form with a total on it may have such labels too
-IS_PAID = re.compile(
-    r"(?:is |was )?(?:invoice |bill )?(?:is |fully )?(?:paid|settled)(?: in full)?"
-)
-PAYMENT_MARK = re.compile(
-    r"\W*(?P<status>(?:payment )?status\W*)?(?:(?P<not>unpaid|not paid|overdue|part(?:ial)?ly paid)"
-    r"|paid(?: in full)?(?:\W*(?:with thanks|thank you)| on \d.*)?)\W*"
-)
 
 
 @dataclass(frozen=True)
@@ -94,43 +80,12 @@ def find_field(field: WantedField, document: PrintedDocument) -> DerivedAnswer |
             return _apply_description(answer, field, document)
         if loose is None and _shows_name(answer, field):
             loose = answer
-    if field.kind == "bool" and IS_PAID.fullmatch(field.name) and document.is_receipt:
-        if paid := _is_paid(document):
+    if field.kind == "bool" and PAID_FIELD.fullmatch(field.name) and document.is_receipt:
+        if paid := is_paid(document):
             return _apply_description(paid, field, document)
         if field.nullable and not loose:
             return DerivedAnswer("", "unchecked", (), "No balance due or PAID mark is printed")
     return loose
-
-
-def _is_paid(document: PrintedDocument) -> DerivedAnswer | None:
-    """Decide whether an invoice is paid, by a mark such as "PAID" or by its balance due."""
-    amounts = document.amounts
-    dues = [each for each in amounts if each.role == "due"][-1:]
-    payments = [each for each in amounts if each.role == "paid" and each.value]
-    if dues and any(each.position > dues[0].position for each in payments):
-        dues = []  # a till prints what is due, and then how it was paid
-    signs = [
-        (not mark["not"], line.source())
-        for line in document.lines
-        if not find_amounts(line.text) or find_dates(line.text)
-        for cell in line.text.split(COLUMN_BREAK)
-        if (mark := PAYMENT_MARK.fullmatch(fold(cell)))
-        if cell.isupper() or mark["status"] or cell == line.text  # and not a column's heading
-    ]
-    signs += [(due.value <= 0, due.line.source()) for due in dues]
-    verdicts = {is_paid for is_paid, _ in signs}
-    if not signs:
-        if not (total := find_total(amounts)):
-            return None
-        if sum(abs(each.value) for each in payments) < total.printed.value or not payments:
-            return None
-        reason = "A payment covers the total, but no balance or PAID mark is printed"
-        return DerivedAnswer("Yes", "unchecked", (payments[0].line.source(),), reason)
-    sources = tuple(source for _, source in signs)
-    printed = " and ".join(f'"{source.quote}"' for source in sources)
-    is_sure = len(verdicts) == 1 and not document.has_several_receipts
-    basis: Basis = "measured" if is_sure else "unchecked"
-    return DerivedAnswer("Yes" if signs[0][0] else "No", basis, sources, f"It says {printed}")
 
 
 def _general_answers(

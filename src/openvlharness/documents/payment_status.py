@@ -1,0 +1,55 @@
+"""Deciding whether an invoice is paid, by its balance due or a mark such as "PAID"."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from openvlharness.documents.printed_values import COLUMN_BREAK, fold
+from openvlharness.documents.receipt_totals import find_total
+from openvlharness.documents.receipts import PrintedDocument
+from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
+
+PAID_FIELD = re.compile(
+    r"(?:is |was )?(?:invoice |bill )?(?:is |fully )?(?:paid|settled)(?: in full)?"
+)
+PAYMENT_MARK = re.compile(
+    r"[ *]*(?P<status>(?:payment )?status\W*)?"
+    r"(?:(?P<open>unpaid|not paid|overdue|part(?:ial)?ly paid)"
+    r"|paid(?: in full)?(?:\W*(?:with thanks|thank you)| on \d.*)?)[ *.!]*"
+)
+
+
+def is_paid(document: PrintedDocument) -> DerivedAnswer | None:
+    """Answer "Yes" or "No", or return None if nothing that is printed says which."""
+    amounts = document.amounts
+    payments = [each for each in amounts if each.role == "paid" and each.value]
+    signs = list(_marks(document))
+    for due in [each for each in amounts if each.role == "due"][-1:]:
+        # A till prints what is due, and then how it was paid.
+        if all(each.position < due.position for each in payments):
+            signs.append((due.value <= 0, due.line.source()))
+    if signs:
+        sources = tuple(source for _, source in signs)
+        printed = " and ".join(f'"{source.quote}"' for source in sources)
+        is_sure = len({paid for paid, _ in signs}) == 1 and not document.has_several_receipts
+        basis: Basis = "measured" if is_sure else "unchecked"
+        return DerivedAnswer("Yes" if signs[0][0] else "No", basis, sources, f"It says {printed}")
+    total = find_total(amounts)
+    if payments and total and sum(abs(each.value) for each in payments) >= total.printed.value:
+        reason = "A payment covers the total, but no balance or PAID mark is printed"
+        return DerivedAnswer("Yes", "unchecked", (payments[0].line.source(),), reason)
+    return None
+
+
+def _marks(document: PrintedDocument) -> Iterator[tuple[bool, Source]]:
+    """Yield whether each mark says paid, and its place. "Paid" over or before an amount is none."""
+    priced = {each.position for each in document.amounts if each.role == "paid"}
+    for at, line in enumerate(document.lines):
+        cells = line.text.split(COLUMN_BREAK)
+        if len(cells) > 2 or not priced.isdisjoint({at, at + 1}):
+            continue
+        for cell in cells:
+            mark = PAYMENT_MARK.fullmatch(fold(cell))
+            if mark and (cell.isupper() or mark["status"] or len(cells) == 1):
+                yield not mark["open"], line.source()
