@@ -202,13 +202,26 @@ def test_no_other_column_stands_in_for_a_cost(header, question):
     assert outcome(question, table_page(f"{header}\nPosters{cells}\nFlyers{cells}")) == "None"
 
 
-def test_the_captions_scale_is_part_of_an_answer_in_dollars():
+def test_the_captions_scale_is_part_of_an_amount():
     page = table_page(
         "Region | 2024\nNorth | 150\nSouth | 90", "table", "Sales in millions of dollars"
     )
     assert outcome("What were North's sales in 2024 in dollars?", page) == "150 million"
     answer = answer_from_tables("What were North's sales in 2024?", [page])
-    assert (answer.text, answer.explanation.endswith("It is in millions.")) == ("150", True)
+    assert (answer.text, answer.explanation.endswith("It is in millions.")) == ("150 million", True)
+
+
+def test_a_scale_that_may_be_another_columns_is_only_explained():
+    page = table_page("Region | Sales | Shops\nNorth | 150 | 4\nSouth | 90 | 2", title="In millions")
+    answer = answer_from_tables("How many shops does North have?", [page])
+    assert answer.text == "4"
+    assert answer.explanation.endswith("Its caption gives amounts in millions.")
+
+
+def test_the_last_balance_of_a_table_that_may_continue_is_not_the_closing_one():
+    rows = "Date | Out | Balance\n1 May | 5.00 | 95.00\n2 May | 20.00 | 75.00"
+    assert outcome("What is the closing balance?", table_page(rows)) == "75.00"
+    assert outcome("What is the closing balance?", table_page(rows, complete=False)) == "None"
 
 
 def test_a_year_does_not_get_the_captions_scale():

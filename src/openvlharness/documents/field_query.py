@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from openvlharness.documents.boxes import contains, row_offset
+from openvlharness.documents.boxes import X, contains, gap, row_offset
 from openvlharness.documents.checkbox_query import answer_from_checkboxes, without_state
 from openvlharness.documents.field_question import FieldQuestion, LabelMatch
 from openvlharness.documents.fields import FieldReading, FormLayout
@@ -27,8 +27,9 @@ from openvlharness.documents.labels import (
 )
 from openvlharness.documents.printed_values import find_amounts
 from openvlharness.documents.receipt_terms import asks_for_price, item_part
+from openvlharness.documents.table_lines import cell_kind
 from openvlharness.media.detections import TextRegion
-from openvlharness.media.document import DocumentPage
+from openvlharness.media.document import DocumentPage, DocumentTable
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 MIN_LEAD = 0.015  # an exact match that another follows more closely is ambiguous
@@ -219,12 +220,22 @@ def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
         and _is_quantity(value, candidate.page)
     ):
         return None
+    if value and (table := _labelled_table(label, value, candidate.page)):
+        under = (c for row in table.rows for c in row[1:] if gap(c.box, value.box, X) < 0)
+        heads_numbers = all(cell_kind(cell.text) == "amount" for cell in under if cell.text)
+        is_wide = len(table.header) > 2  # two columns may be a form's labels and values
+        if table.kind != "table" or (is_wide and (heads_numbers or len(table.header) % 2)):
+            return None
+        if is_wide or heads_numbers:
+            candidate = replace(candidate, reading=FieldReading(value, False))
     heads_column = not label.text.endswith(":") and any(
         len(table.rows) > 1 and len(table.header) > 2 and contains(cell.box, label.box)
         for table in candidate.page.tables
         for cell in table.header
     )
     is_wrong_kind = value is not None and not is_kind(value.text, asked.kind)
+    if value and asked.text.startswith("how many"):  # "Q4" and "£62.00" are no counts
+        is_wrong_kind |= not re.match(r"(?i)(?:[^\w$£€¥]|x|about|approx\w*|up to)*\d", value.text)
     if not match.exact:
         rates = word_list("rates").intersection(asked.terms).difference(content_terms(label.text))
         is_wrong_kind = is_wrong_kind or bool(rates and value and "%" not in value.text)
@@ -234,6 +245,18 @@ def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
     if is_wrong_kind or (heads_column and value and value.box[1] > label.box[1]):
         return replace(candidate, reading=FieldReading(value, False))
     return candidate
+
+
+def _labelled_table(
+    label: TextRegion, value: TextRegion, page: DocumentPage
+) -> DocumentTable | None:
+    """Return the table whose headings, or the chart whose labels, a label and its value are."""
+    for table in page.tables:
+        cells = [*table.header, *(row[0] for row in table.rows if table.kind != "table")]
+        boxes = [cell.box for cell in cells if cell.text]
+        if all(any(contains(box, each.box) for box in boxes) for each in (label, value)):
+            return table if len(table.rows) > 1 and not label.text.endswith(":") else None
+    return None
 
 
 def _is_quantity(value: TextRegion, page: DocumentPage) -> bool:

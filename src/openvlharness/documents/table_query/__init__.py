@@ -1,7 +1,8 @@
 """Answers questions from printed tables and from the tables of charts.
 
-A question is split into `tokens`, among them its `mentions` of rows and columns. `questions` and
-`grammar` parse those into a typed query, `evaluation` runs it, and `answers` words the result.
+A question is split into `tokens`, among them its `mentions` of rows and columns, and `rewrites`
+adds what it implies. `questions` and `grammar` parse those into a typed query, `evaluation` runs
+it, and `answers` words the result.
 """
 
 from openvlharness.documents.table_query.answers import answer_from_tables

@@ -6,10 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
 
-from openvlharness.base.numerals import GROUP_SPACES, SCALE_WORDS, format_decimal
+from openvlharness.base.numerals import GROUP_SPACES, format_decimal
+from openvlharness.documents.table_query.columns import find_scale
 from openvlharness.documents.table_query.continuations import join_tables
 from openvlharness.documents.table_query.data import HEADER, TableData
 from openvlharness.documents.table_query.evaluation import QueryEvaluator, TableValue
@@ -23,12 +24,12 @@ from openvlharness.documents.table_query.grammar import (
     has,
 )
 from openvlharness.documents.table_query.questions import QuestionParser
+from openvlharness.documents.table_query.rewrites import rewrite_question
 from openvlharness.documents.table_query.tokens import RANKS, read_question
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer
 
 NAME_PART = re.compile(r"\b(?:first|last) name\b", re.IGNORECASE)
-IN_WHOLE_UNITS = re.compile(r"\bin (?:dollars|euros|pounds|yen|usd|eur|gbp)\b", re.IGNORECASE)
 MAX_QUESTION_CHARS = 400
 MAX_SOURCES = 24
 MAX_RELATIVE_TOLERANCE = Decimal("0.1")
@@ -40,7 +41,8 @@ def answer_from_tables(
     """Answer a question from the tables and charts of some pages of one file, or return None.
 
     A lookup is `quoted`, a computation `measured`, and an empty cell `not_found`. If the file is
-    one chart, an answer that is in doubt is `unchecked`, and its explanation says why.
+    one chart, an answer that is in doubt is `unchecked`, and its explanation says why. So is one
+    from a file's only table whose only doubt is what its rows are called.
     """
     if len(question) > MAX_QUESTION_CHARS:
         return None
@@ -51,42 +53,40 @@ def answer_from_tables(
     tables = [TableData(joined) for joined in join_tables(pages, page_count) if joined.table.rows]
     is_alone = len(tables) == 1 and page_count == 1
     found = [result for data in tables if (result := _answer_from(question, data, is_alone))]
-    answers = [answer for answer, named in found if named == max(named for _, named in found)]
+    best = [each for each in found if each.named_words == max(f.named_words for f in found)]
     # Tables that disagree are about different things, and the question does not say which.
-    if len({answer.text for answer in answers}) != 1:
+    if len({each.answer.text for each in best}) != 1:
         return None
-    is_sure = answers[0].basis != "unchecked"
-    return answers[0] if is_sure or (is_alone and tables[0].is_chart) else None
+    answer = best[0].answer
+    return answer if answer.basis != "unchecked" or (is_alone and best[0].is_fair_guess) else None
 
 
-def _answer_from(
-    question: str, data: TableData, is_alone: bool
-) -> tuple[DerivedAnswer, int] | None:
-    """Return one table's answer, and how many of the question's words are its labels."""
+@dataclass(frozen=True)
+class _TableAnswer:
+    """One table's answer."""
+
+    answer: DerivedAnswer
+    named_words: int
+    """How many of the question's words are the table's labels."""
+    is_fair_guess: bool
+    """Whether it is worth giving even if it is unchecked."""
+
+
+def _answer_from(question: str, data: TableData, is_alone: bool) -> _TableAnswer | None:
     for tokens in read_question(question, data):
         labels = [token for token in tokens if token.mention or token.axis is not None]
-        is_tied = labels or has(tokens, "caption")
-        if not (is_tied or (is_alone and (data.is_chart or has(tokens, "row", "category")))):
-            continue
         with suppress(UnsupportedQuery, ArithmeticError):
+            tokens = rewrite_question(question, tokens, data)
+            is_tied = labels or has(tokens, "caption", "label")
+            if not (is_tied or (is_alone and (data.is_chart or has(tokens, "row", "category")))):
+                continue
             query = QuestionParser(question, tokens, data).parse()
             if query.doubts and not is_alone:
                 return None
             answer = (writer := _AnswerWriter(query, data)).answer()
-            if writer.gives_amount:
-                answer = _with_scale(answer, question, data)
-            return answer, sum(len(t.text.split()) for t in labels)
+            named_words = sum(len(token.text.split()) for token in labels)
+            return _TableAnswer(answer, named_words, data.is_chart or not writer.doubts)
     return None
-
-
-def _with_scale(answer: DerivedAnswer, question: str, data: TableData) -> DerivedAnswer:
-    """Add the scale that a table's caption states, such as "in millions", to an amount."""
-    is_amount = re.search(r"\d", answer.text) and "%" not in answer.text
-    if data.is_chart or not is_amount or data.scale == data.cell_scale:
-        return answer
-    word = next(word for word, scale in SCALE_WORDS.items() if scale == data.scale)
-    text = f"{answer.text} {word}" if IN_WHOLE_UNITS.search(question) else answer.text
-    return replace(answer, text=text, explanation=f"{answer.explanation} It is in {word}s.")
 
 
 class _AnswerWriter:
@@ -97,19 +97,16 @@ class _AnswerWriter:
         self.values: list[TableValue] = []
         self.cells: list[tuple[int, int]] = []
         """The cells that hold the answer, if they are not those of `values`."""
-
-    @property
-    def gives_amount(self) -> bool:
-        """Whether the answer is one value in the cells' unit, and not a label, count or ratio."""
-        forms = [value.form for value in self.values]
-        return self.query.ask == "value" and forms in (["cell"], ["amount"])
+        self.doubts = list(query.doubts)
+        self.scale_note = ""
 
     def answer(self) -> DerivedAnswer:
         query, data, evaluator = self.query, self.data, self.evaluator
         text = self._text()
         cells = [*self.cells, *(cell for value in self.values for cell in value.cells)]
         cells = list(dict.fromkeys(cells or evaluator.used))[:MAX_SOURCES]
-        doubts = [*query.doubts, *evaluator.doubts]
+        doubts = self.doubts
+        doubts += evaluator.doubts
         if evaluator.needs_all_rows and not data.table.complete:
             doubts.append("some of it may not have been read")
         is_lookup = query.ask in ("value", "label") and not evaluator.steps
@@ -119,7 +116,7 @@ class _AnswerWriter:
         steps = ", then ".join(evaluator.steps)
         found += "; …" * (len(self.values) > 4)
         where = "chart" if data.is_chart else "table"
-        explanation = f"From the {where}: {': '.join(filter(None, [steps, found]))}."
+        explanation = f"From the {where}: {': '.join(filter(None, [steps, found]))}.{self.scale_note}"
         if not text:
             row, column = cells[0]
             # A chart's value may be drawn, and not have been read.
@@ -128,6 +125,8 @@ class _AnswerWriter:
             name = data.texts[row][data.name_column]
             basis = "not_found"
             explanation = f"The table's cell for {name!r} under {data.headings[column]!r} is empty."
+        if query.assumed_noun:
+            doubts = [*doubts, f"it does not call its rows {query.assumed_noun!r}"]
         if doubts:
             basis, explanation = "unchecked", f"{explanation} But {doubts[0]}."
         sources = tuple(data.source(row, column) for row, column in cells)
@@ -217,7 +216,7 @@ class _AnswerWriter:
 
     def _value_text(self) -> str:
         expression, values = self.query.expression, self.values
-        texts = [self._format(value) for value in values]
+        texts = [self._with_scale(self._format(value), value) for value in values]
         if isinstance(expression, Selection):
             if not expression.mentions:
                 raise UnsupportedQuery
@@ -233,6 +232,20 @@ class _AnswerWriter:
             if len(texts) > 1:
                 raise UnsupportedQuery
         return ", ".join(texts)
+
+    def _with_scale(self, text: str, value: TableValue) -> str:
+        """Write 35 under "Rent (£000)" as "£35 thousand"."""
+        scale, *others = {find_scale(self.data, *cell) for cell in value.cells}
+        if others:
+            self.doubts.append("its numbers have different scales")
+        if others or not scale or value.form not in ("cell", "amount"):
+            return text
+        if not scale.is_certain:
+            self.scale_note = f" Its caption gives amounts in {scale.word}s."
+            return text
+        self.scale_note = f" It is in {scale.word}s."
+        text = re.sub(r"^(about |-)*(?=\d)", lambda lead: lead[0] + scale.currency, text)
+        return f"{text} {scale.word}"
 
     def _format(self, value: TableValue) -> str:
         """Write a value as its cells are written."""

@@ -7,13 +7,14 @@ import re
 from collections.abc import Collection, Sequence
 from decimal import Decimal
 from functools import cache, cached_property
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 from openvlharness.base.dates import ENGLISH_MONTH, DateOrder, infer_date_order, parse_date
 from openvlharness.base.files import load_packaged_yaml
 from openvlharness.base.numerals import SCALE_WORDS
 from openvlharness.base.quantities import Quantity, parse_quantity
+from openvlharness.documents.boxes import X, Y, center
 from openvlharness.documents.receipt_terms import item_part
 from openvlharness.documents.table_lines import cell_kind, is_total
 from openvlharness.documents.table_query.continuations import JoinedTable
@@ -141,9 +142,13 @@ class TableData:
     def in_time_order(self, axis: Axis) -> list[int]:
         """Return the rows or columns of a time axis from the earliest to the latest."""
         periods = self.periods[axis]
+        days = [31 * (month or 0) + (day or 0) for _, month, day in periods.values()]
+        # Without years January may follow December, so a step back is one of under half a year.
+        is_back = [(b - a) % (12 * 31) > 6 * 31 for a, b in pairwise(days) if a != b]
+        order = list(periods)[:: -1 if len(is_back) > 1 and all(is_back) else 1]
         if any(year is None for year, _, _ in periods.values()):
-            return list(periods)  # January may follow December
-        return sorted(periods, key=lambda index: [part or 0 for part in periods[index]])
+            return order
+        return sorted(order, key=lambda index: [part or 0 for part in periods[index]])
 
     @cached_property
     def totals(self) -> list[int]:
@@ -284,6 +289,15 @@ class TableData:
         columns = zip(*filter(None, [self.table.header]), *rows, strict=True)
         by_column = [next((cell.color for cell in cells if cell.color), "") for cells in columns]
         return {HEADER: ["", *by_column[1:]]}
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether each row's bars stand end to end, so that they are the parts of one total."""
+        across = Y if self.is_horizontal else X
+        pairs = (pair for row in self.table.rows for pair in pairwise(c for c in row[1:] if c.text))
+        return self.table.kind == "bar" and all(
+            a.box[across] <= center(b.box, across) <= a.box[across + 2] for a, b in pairs
+        )
 
     @property
     def is_horizontal(self) -> bool:

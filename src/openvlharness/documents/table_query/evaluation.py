@@ -13,6 +13,7 @@ from statistics import mean, median
 from typing import Literal
 
 from openvlharness.documents.table_lines import cell_kind, is_total
+from openvlharness.documents.table_query.columns import find_scale, running_rows
 from openvlharness.documents.table_query.data import HEADER, SECTION, Axis, TableData
 from openvlharness.documents.table_query.grammar import (
     AGGREGATES,
@@ -149,6 +150,8 @@ class QueryEvaluator:
         is_vague = len(columns) > sum(mention.axis == HEADER for mention in selection.mentions)
         if len(columns) > 1 and is_vague and not data.has_like_columns:
             values = [value for value in values if value.number is not None]
+            balances = [column for column in columns if running_rows(data, column)]
+            values = [value for value in values if value.column not in balances] or values
             if len({value.column for value in values}) != 1:
                 # Prices and quantities cannot be compared, so the question must name a column.
                 names = (self.cell(row, data.name_column) for row in sorted(rows))
@@ -182,6 +185,8 @@ class QueryEvaluator:
         bounds = [bound for bound, _ in self.numbers(self.evaluate(condition.bound))]
         if not pairs or not bounds:
             raise UnsupportedQuery
+        if isinstance(condition.bound, Decimal):
+            bounds = [self._in_printed_scale(bounds[0], [compared for _, compared in pairs])]
         target = bounds[0].description if len(bounds) == 1 else "the other in its row or column"
         subject = pairs[0][1].description if len(pairs) == 1 else f"{len(pairs)} values"
         self.steps.append(f"compared {subject} with {target}")
@@ -200,6 +205,18 @@ class QueryEvaluator:
             if len(pairs) == 1 or compared.cells != matching[0].cells or compared.form != "cell":
                 results.append((value, self._holds(compared, condition.comparison, matching[0])))
         return results
+
+    def _in_printed_scale(self, bound: TableValue, values: list[TableValue]) -> TableValue:
+        """Turn "£50,000" into 50 for a column in thousands, if that is nearer to its values."""
+        scale = find_scale(self.data, *values[0].cells[0]) if values[0].cells else None
+        if not scale or values[0].form not in ("cell", "amount"):
+            return bound
+        largest = max(abs(value.value) for value in values)
+        if bound.value**2 > largest**2 * scale.factor:
+            return replace(bound, number=bound.value / scale.factor)
+        if abs(bound.value) >= scale.factor > self.data.scale:
+            self.doubts.append(f"{bound.description} may or may not be in {scale.word}s")
+        return bound
 
     def _holds(self, left: TableValue, comparison: str, right: TableValue) -> bool:
         if left.cells and left.description == right.description:

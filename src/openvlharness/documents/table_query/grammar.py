@@ -100,6 +100,8 @@ class TableQuery:
     """The question's own words for an increase and a decrease."""
     doubts: tuple[str, ...] = ()
     """Why the query may not be what was asked."""
+    assumed_noun: str = ""
+    """What the question calls the rows, such as "trains", if the table does not say so."""
 
 
 def index_of(tokens: list[Token], kinds: Collection[str]) -> int | None:

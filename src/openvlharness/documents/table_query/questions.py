@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import product
 
 from openvlharness.documents.receipt_terms import asks_for_price, is_price_word
+from openvlharness.documents.table_query.columns import clock_columns, is_additive
 from openvlharness.documents.table_query.data import HEADER, Axis, TableData, word_list
 from openvlharness.documents.table_query.grammar import (
     AGGREGATES,
@@ -26,6 +27,7 @@ from openvlharness.documents.table_query.grammar import (
     without,
 )
 from openvlharness.documents.table_query.mentions import Mention
+from openvlharness.documents.table_query.rewrites import is_event
 from openvlharness.documents.table_query.tokens import (
     CHANGES,
     COMPARISONS,
@@ -33,6 +35,7 @@ from openvlharness.documents.table_query.tokens import (
     POSITIONS,
     RANKS,
     Token,
+    is_caption_word,
 )
 
 _QUESTION_WORDS = ("how_many", "how_much", "which", "when", "what")
@@ -76,6 +79,8 @@ class QuestionParser:
         self.accounted: list[Token] = []
         """Nouns that need not be printed, such as the "animal" of "which animal"."""
         self.doubts: list[str] = []
+        nouns = (t for t in self.tokens if t.kind == "row" and is_event(t.text))
+        self.assumed_noun = next((t.text for t in nouns if not is_caption_word(t.text, data)), "")
 
     def parse(self) -> TableQuery:
         if _UNSUPPORTED.search(" ".join(t.kind for t in self.tokens)) or self._lists_columns():
@@ -89,7 +94,20 @@ class QuestionParser:
         foreign = [t.text for t in self.tokens if t not in self.accounted and self._is_foreign(t)]
         if foreign:
             self.doubts.append(f"it does not say {' '.join(foreign)!r}")
-        return replace(query, doubts=tuple(self.doubts))
+        if self._totals_rates():
+            self.doubts.append("its numbers are rates or running totals, which do not add up")
+        return replace(query, doubts=tuple(self.doubts), assumed_noun=self.assumed_noun)
+
+    def _totals_rates(self) -> bool:
+        """Return whether it asks for the "total" of a column that has none. A "sum" is literal."""
+        named = mentions(self.operands)
+        columns = [i for m in named if m.axis == HEADER for i in m.indices]
+        is_one_row = sum(len(m.indices) for m in named if m.axis != HEADER) == 1
+        is_total = any(t.kind == "sum" and "sum" not in t.text for t in self.operands)
+        if not is_total or is_one_row or has(self.operands, "mean"):
+            return False
+        columns = columns or self.data.series * self.data.has_like_columns
+        return not all(is_additive(self.data, column) for column in columns)
 
     def _is_apposition(self, tokens: list[Token], at: int) -> bool:
         """Return whether a noun says no more than its label, as in "the year 2019"."""
@@ -139,8 +157,11 @@ class QuestionParser:
         if data.is_chart or data.headings[data.name_column].casefold() in ("", "name"):
             self.accounted.append(noun)
         if self.word.kind == "when" or (noun.kind == "period" and noun.axis is None):
-            named = [t.axis for t in self.tokens if t.axis is not None and t.axis in data.periods]
-            return _only(named or list(data.periods) or [0] * data.is_chart)
+            clocks = list(clock_columns(data)) if self.word.kind == "when" else []
+            times = clocks if clocks and "time" in self.word.text else [*data.periods, *clocks]
+            named = [t.axis for t in self.tokens if t.axis is not None and t.axis in times]
+            usual = [axis for axis in times if axis in data.periods] or times
+            return _only(named or usual or [0] * data.is_chart)
         if self.word.text == "where" and noun.axis is None and not data.is_chart:
             return _only(data.columns_headed(word_list("place_headings")))
         if noun.axis is not None and not (self.word.text == "who" and noun.axis in data.periods):
@@ -197,7 +218,7 @@ class QuestionParser:
             is_by_row = has(operands, "sum", *BINARY, *CHANGES)
             return TableQuery("count", expression, counted="rows" if is_by_row else "values")
         axis = self._axis(noun)
-        is_distinct = axis == HEADER or noun.axis is not None
+        is_distinct = axis == HEADER or noun.axis not in (None, *clock_columns(self.data))
         expression = self._labels(operands, axis)
         return TableQuery("count", expression, axis, counted="labels" if is_distinct else "rows")
 
@@ -230,6 +251,10 @@ class QuestionParser:
         if noun.kind in _OTHER_NOUNS:  # "how many tensions are in the chart?"
             is_shown = re.search(r"chart|graph|shown|listed|represented|compared", self.text)
             is_measure = noun.text[:5] in data.table.unit.casefold()
+            if not data.is_chart and self._may_name_rows(noun):
+                self.accounted.append(noun)
+                self.assumed_noun = noun.text
+                return noun
             return noun if data.is_chart and is_shown and not (operands or is_measure) else None
         # "How many companies are in Germany?" may ask for a cell, unless each row is a company.
         is_roster = data.headings[data.name_column].casefold() == "name" and not (
@@ -240,6 +265,13 @@ class QuestionParser:
             return noun
         is_cell = rows or (mentions(operands) and (not data.is_chart or self._in_caption(noun)))
         return noun if noun.kind in GROUP_NOUNS and not is_cell else None
+
+    def _may_name_rows(self, noun: Token) -> bool:
+        """Return whether "how many books are on loan?" counts rows: no cell can be that count."""
+        data = self.data
+        has_counts = any(re.fullmatch(r"[\d, ]+", data.texts[r][c]) for r, c in data.quantities)
+        names_row = any(m.axis in (HEADER, data.name_column) for m in mentions(self.operands))
+        return noun.text.endswith("s") and not (has_counts or names_row)
 
     def _color_axis(self) -> Axis:
         return _only(list(self.data.colors) * self.data.is_chart)
@@ -317,7 +349,8 @@ class QuestionParser:
 
     def _value_question(self) -> TableQuery:
         data = self.data
-        operands = self._with_price_column(self._with_quantity_column(self.operands))
+        self.operands = self._with_price_column(self._with_quantity_column(self.operands))
+        operands = self.operands
         if has(operands[-1:], "="):  # "A minus B equals what?"
             operands = operands[:-1]
         rows = [i for m in mentions(operands) if m.axis != HEADER for i in m.indices]
@@ -329,6 +362,10 @@ class QuestionParser:
             return TableQuery("value", self._excess(operands, at, is_relative))
         if has(operands, "or") and not has(operands, *OPERATIONS) and data.is_chart:
             operands = [Token("sum"), *operands]  # "what percent say good or very good?"
+        if self._asks_for_all_series(operands):
+            operands = [Token("sum"), *operands]
+            if not (data.is_stacked and data.table.complete):
+                self.doubts.append("the question may mean one of its series")
         total = index_of(operands, ["sum", "all"]) if is_relative else None
         expression = self.expressions.parse(operands if total is None else without(operands, total))
         is_bounded = isinstance(expression, RowFilter) and expression.key is None
@@ -344,6 +381,15 @@ class QuestionParser:
         if _RATE.search(self.text) and not (is_ratio or self._may_be_rates(rows, columns)):
             raise UnsupportedQuery  # the tax is not the tax rate
         return TableQuery("value", expression)
+
+    def _asks_for_all_series(self, operands: list[Token]) -> bool:
+        """Return whether it asks for a chart's measure in one category, and names no series."""
+        data, named = self.data, mentions(operands)
+        is_one_row = len(operands) == len(named) == 1 and named[0].axis != HEADER
+        if not (data.is_chart and is_one_row and has(self.asked, "caption")):
+            return False
+        has_parts = len(data.series) > 1 and HEADER not in data.periods
+        return has_parts and len(named[0].indices) == 1 and not data.is_percent([], data.series)
 
     def _may_be_rates(self, rows: list[int], columns: list[int]) -> bool:
         """Return whether the table speaks of rates, or the named cells are all percentages."""
@@ -387,9 +433,9 @@ class QuestionParser:
             return operands
         rest = [t for t in operands if not (_is_heading(t) and is_price_word(t.text))]
         is_lookup = all(t.kind in ("label", "and", "comma", "sum", "all") for t in rest)
-        if not is_lookup or not mentions(rest) or any(map(_is_heading, rest)):
-            return operands
         is_total = has(rest, "sum", "all")
+        if not is_lookup or not (mentions(rest) or has(rest, "sum")) or any(map(_is_heading, rest)):
+            return operands
         if _ONE_UNIT.search(self.text):
             parts = [] if is_total else ["unit_price", "price"]
         elif is_total or _WHOLE_LINE.search(self.text):

@@ -123,6 +123,11 @@ def read_question(question: str, data: TableData) -> Iterator[list[Token]]:
         yield _attach_comparisons(_resolve_places(_attach_numbers(tokens, data), data))
 
 
+def is_caption_word(word: str, data: TableData) -> bool:
+    """Return whether a word is in a table's title, units or file name, in any form."""
+    return any(_is_related(word, other) for other in _caption_words(data))
+
+
 def _caption_words(data: TableData) -> tuple[str, ...]:
     """Return the words that say what a table is about: its title, units and file name."""
     name = re.sub(r"[^A-Za-z]", " ", PurePath(data.images[0].original.file).stem)

@@ -38,6 +38,25 @@ quantity_verbs: ordered order bought buy purchased purchase billed
 # The headings of a column that answers "where", and of one that dates its rows.
 place_headings: city town location place address country state region venue room site
 date_headings: date day month year time period financial fiscal transaction posting invoice order
+# What the heading of each kind of column contains.
+headings:
+  running: balance(?! due)|bal|cumulative|cum|running|ytd|to date|odometer|reading|stock level
+  rate: rates?|per|each|unit (price|cost)|(?<=\w/)\w{1,5}|average|avg|mean|median|ratio|temperature
+  outgoing: (paid|money|cash) out|^out$|debits?|withdrawals?|withdrawn|outgoings?|spent
+  incoming: (paid|money|cash) in|^in$|credits?|deposits?|incomings?|received
+  amount: ^(amount|cost)
+  departure: dep|depart\w*|leaves
+  arrival: arr|arriv\w*
+  origin: origin|^from
+  destination: destination|^to
+# The words that ask for the last value of a running total, and for the first.
+closing_words: closing current final ending end last latest remaining total account
+opening_words: opening starting start initial beginning
+# What the rows of a timetable may be, and the verbs that a question about them may use.
+events: train bus coach tram ferry flight service trip journey session class talk meeting appointment
+travel_verbs: go goes going run runs running
+departure_verbs: leave leaves leaving depart departs departing
+arrival_verbs: arrive arrives arriving land lands
 # The words of the grammar that are recognised despite a typo.
 misspelt: >-
   difference average median highest lowest largest smallest greatest maximum minimum between value
@@ -67,7 +86,7 @@ kinds:
   how_much: how (much|far)|by what
   which: which( one)?|name( of)?|list|label( of)?|what (has|had|shows)
   who: who|where|whose
-  when: when|at what time
+  when: when|(at )?what time
   what: what|whats|how (big|large|high|low|long|tall)
   represent: (represent|denote|indicate|signif[yi](?!c)|depict|refer|symboli[sz]e|correspond)\w*|stands? for
   whether: whether|true or false|yes or no|is (it|this|that) (true|right|correct)

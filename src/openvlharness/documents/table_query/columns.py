@@ -1,0 +1,121 @@
+"""What a column of a table holds: scaled amounts, a running total, rates or times of day."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import combinations, pairwise
+
+from openvlharness.base.numerals import SCALE_WORDS
+from openvlharness.documents.table_query.data import TableData, table_words
+
+_CURRENCY = r"(?:[$£€¥₹]|\b(?:usd|eur|gbp|chf))"
+_SCALE = re.compile(
+    rf"(?P<lead>\bin |\(|{_CURRENCY} ?)?(?<!per )(?<!\d )(?P<word>(?:thousand|[mb]illion|trillion"
+    rf"|lakh|crore)(?=s?\b)|(?<![\d,.])['’]?000(?=['’]?s?\b)|(?<=in )1,000|\b(?:bn|mn)\b)"
+    rf"|(?P<money>{_CURRENCY}) ?['’]?(?P<letters>k|mm?|mn|bn?)\b"
+)
+_SHORT_SCALES = {"k": "thousand", "m": "million", "b": "billion"}
+_NOT_SCALED = re.compile(r"%|\b(?:per|percent\w*|ratio|margin|eps)\b")
+_CLOCK = re.compile(r"(\d\d?):([0-5]\d) ?(?:([ap])\.?m\.?)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class PrintedScale:
+    """The scale that a heading or a caption gives its numbers, as "Rent (£000)" does."""
+
+    word: str
+    currency: str
+    is_certain: bool
+    """False if a caption's scale may be that of the table's other numbers only."""
+
+    @property
+    def factor(self) -> int:
+        return SCALE_WORDS[self.word]
+
+
+def find_scale(data: TableData, row: int, column: int) -> PrintedScale | None:
+    """Return the scale of a cell that does not print its own."""
+    quantity, heading = data.quantities.get((row, column)), data.headings[column]
+    label = data.texts[row][data.name_column]
+    if not quantity or quantity.scale > 1 or "%" in data.texts[row][column]:
+        return None
+    for text in (label, heading, data.table.unit):
+        if text != label or "(" in text:
+            if scale := _parse_scale(text, is_certain=True):
+                return scale
+        if _NOT_SCALED.search(text.casefold()):
+            return None
+    is_uniform = data.has_like_columns and "except" not in data.table.title.casefold()
+    return _parse_scale(data.table.title, is_certain=is_uniform, is_title=True)
+
+
+def _parse_scale(text: str, *, is_certain: bool, is_title: bool = False) -> PrintedScale | None:
+    for match in _SCALE.finditer(text.casefold()):
+        if is_title and not (match["lead"] or match["money"]):
+            continue  # "Millions lack insurance"
+        word = match["word"] or match["letters"]
+        word = word if word in SCALE_WORDS else _SHORT_SCALES.get(word[0], "thousand")
+        sign = re.search(r"[A-Z]{0,2}[$£€¥₹]", text)
+        return PrintedScale(word, sign[0] if sign else "", is_certain)
+    return None
+
+
+def is_headed(data: TableData, column: int, name: str) -> bool:
+    """Return whether a column's heading matches one of the `headings` in `words.yaml`."""
+    pattern = table_words()["headings"][name].replace("| ", "|")
+    return bool(re.search(rf"\b(?:{pattern})\b", data.headings[column].casefold()))
+
+
+def running_rows(data: TableData, column: int) -> list[int]:
+    """Return the rows of a running total, such as a balance, from the earliest to the latest.
+
+    It is empty unless the other cells of each row explain the step from the row before.
+    """
+    rows = [r for r in range(len(data.texts)) if (r, column) in data.quantities]
+    rows = [r for r in rows if r not in data.totals]
+    for order in (rows, rows[::-1]):
+        steps = {
+            row: abs((data.value(row, column) or 0) - (data.value(before, column) or 0))
+            for before, row in pairwise(order)
+        }
+        # Without such a heading, it takes a few different steps to rule out a coincidence.
+        enough = 1 if is_headed(data, column, "running") else 3
+        is_explained = all(step in _movements(data, row, column) for row, step in steps.items())
+        if is_explained and len(set(steps.values()) - {0}) >= enough:
+            return order
+    return []
+
+
+def _movements(data: TableData, row: int, column: int) -> set[Decimal]:
+    """Return the amounts by which a row may move a balance: one other cell, or two netted."""
+    others = [abs(v) for c in data.value_columns if c != column and (v := data.value(row, c))]
+    netted = (abs(a + sign * b) for a, b in combinations(others, 2) for sign in (1, -1))
+    return {*others, *netted} or {Decimal(0)}
+
+
+def is_additive(data: TableData, column: int) -> bool:
+    """Return whether a column's sum means something. That of balances or of rates does not."""
+    if data.is_chart:
+        return not re.search(r"(?i)cumulative|running total", data.caption + data.headings[column])
+    if any(data.value(row, column) for row in data.totals) and data.adds_up(column):
+        return True
+    # The balances of several accounts add up, but those of several days do not.
+    is_timed = any(axis >= 0 for axis in data.periods)
+    if running_rows(data, column) or (is_timed and is_headed(data, column, "running")):
+        return False
+    if "%" in data.headings[column] + "".join(data.texts[row][column] for row in data.body):
+        return 97 <= sum(data.value(row, column) or 0 for row in data.body) <= 102
+    return not is_headed(data, column, "rate") and column != data.item_columns.get("price")
+
+
+def clock_columns(data: TableData) -> dict[int, list[int]]:
+    """Return the columns of times of day, each with its times in minutes since midnight."""
+    found = {}
+    for column in data.label_columns:
+        times = [m for row in data.body if (m := _CLOCK.fullmatch(data.texts[row][column]))]
+        if 2 * len(times) > len(data.body) and not data.is_chart:
+            hours = [int(m[1]) % 12 + 12 * (m[3] in "pP") if m[3] else int(m[1]) for m in times]
+            found[column] = [60 * hour + int(m[2]) for hour, m in zip(hours, times, strict=True)]
+    return found
