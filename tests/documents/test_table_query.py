@@ -212,7 +212,9 @@ def test_the_captions_scale_is_part_of_an_amount():
 
 
 def test_a_scale_that_may_be_another_columns_is_only_explained():
-    page = table_page("Region | Sales | Shops\nNorth | 150 | 4\nSouth | 90 | 2", title="In millions")
+    page = table_page(
+        "Region | Sales | Shops\nNorth | 150 | 4\nSouth | 90 | 2", title="In millions"
+    )
     answer = answer_from_tables("How many shops does North have?", [page])
     assert answer.text == "4"
     assert answer.explanation.endswith("Its caption gives amounts in millions.")

@@ -234,8 +234,10 @@ def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
         for cell in table.header
     )
     is_wrong_kind = value is not None and not is_kind(value.text, asked.kind)
-    if value and asked.text.startswith("how many"):  # "Q4" and "£62.00" are no counts
+    if value and asked.text.startswith("how many"):  # "Q4", "£62.00" and a heading are no counts
         is_wrong_kind |= not re.match(r"(?i)(?:[^\w$£€¥]|x|about|approx\w*|up to)*\d", value.text)
+        may_be_heading = bool(candidate.page.tables) and not label.text.endswith(":")
+        is_wrong_kind |= may_be_heading and cell_kind(value.text) == "year"
     if not match.exact:
         rates = word_list("rates").intersection(asked.terms).difference(content_terms(label.text))
         is_wrong_kind = is_wrong_kind or bool(rates and value and "%" not in value.text)
@@ -255,7 +257,10 @@ def _labelled_table(
         cells = [*table.header, *(row[0] for row in table.rows if table.kind != "table")]
         boxes = [cell.box for cell in cells if cell.text]
         if all(any(contains(box, each.box) for box in boxes) for each in (label, value)):
-            return table if len(table.rows) > 1 and not label.text.endswith(":") else None
+            # A form's grid, which may be taken for a table, has many empty cells.
+            filled = [bool(cell.text) for row in table.rows for cell in row]
+            is_data = len(table.rows) > 1 and sum(filled) > 0.7 * len(filled)
+            return table if is_data and not label.text.endswith(":") else None
     return None
 
 

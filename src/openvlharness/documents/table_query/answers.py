@@ -116,7 +116,9 @@ class _AnswerWriter:
         steps = ", then ".join(evaluator.steps)
         found += "; …" * (len(self.values) > 4)
         where = "chart" if data.is_chart else "table"
-        explanation = f"From the {where}: {': '.join(filter(None, [steps, found]))}.{self.scale_note}"
+        explanation = (
+            f"From the {where}: {': '.join(filter(None, [steps, found]))}.{self.scale_note}"
+        )
         if not text:
             row, column = cells[0]
             # A chart's value may be drawn, and not have been read.

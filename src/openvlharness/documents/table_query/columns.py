@@ -42,18 +42,17 @@ def find_scale(data: TableData, row: int, column: int) -> PrintedScale | None:
     if not quantity or quantity.scale > 1 or "%" in data.texts[row][column]:
         return None
     for text in (label, heading, data.table.unit):
-        if text != label or "(" in text:
-            if scale := _parse_scale(text, is_certain=True):
-                return scale
+        if scale := _parse_scale(text, is_certain=True, is_prose=text == label):
+            return scale
         if _NOT_SCALED.search(text.casefold()):
             return None
     is_uniform = data.has_like_columns and "except" not in data.table.title.casefold()
-    return _parse_scale(data.table.title, is_certain=is_uniform, is_title=True)
+    return _parse_scale(data.table.title, is_certain=is_uniform, is_prose=True)
 
 
-def _parse_scale(text: str, *, is_certain: bool, is_title: bool = False) -> PrintedScale | None:
+def _parse_scale(text: str, *, is_certain: bool, is_prose: bool) -> PrintedScale | None:
     for match in _SCALE.finditer(text.casefold()):
-        if is_title and not (match["lead"] or match["money"]):
+        if is_prose and not (match["lead"] or match["money"]):
             continue  # "Millions lack insurance"
         word = match["word"] or match["letters"]
         word = word if word in SCALE_WORDS else _SHORT_SCALES.get(word[0], "thousand")

@@ -236,6 +236,8 @@ class QuestionParser:
         noun = head if head.kind in GROUP_NOUNS else asked[0]
         if re.search(r"how many (?:have|has|had|are|were)\b", self.text):
             noun = Token("row") if has(operands, *_CONDITIONS) else noun
+        if noun.mention and self._counts_rows():  # "how many pilots?", "how many are lost?"
+            return Token("row")
         rows = [m for m in mentions(operands) if m.axis != HEADER and not m.is_range]
         if re.search(r"how many (?:percent(?:age)? )?points? (?:more|less|\w+er)\b", self.text):
             return None  # a difference in percentage points, and no count of the chart's points
@@ -251,7 +253,7 @@ class QuestionParser:
         if noun.kind in _OTHER_NOUNS:  # "how many tensions are in the chart?"
             is_shown = re.search(r"chart|graph|shown|listed|represented|compared", self.text)
             is_measure = noun.text[:5] in data.table.unit.casefold()
-            if not data.is_chart and self._may_name_rows(noun):
+            if noun.text.endswith("s") and self._counts_rows():
                 self.accounted.append(noun)
                 self.assumed_noun = noun.text
                 return noun
@@ -266,12 +268,13 @@ class QuestionParser:
         is_cell = rows or (mentions(operands) and (not data.is_chart or self._in_caption(noun)))
         return noun if noun.kind in GROUP_NOUNS and not is_cell else None
 
-    def _may_name_rows(self, noun: Token) -> bool:
+    def _counts_rows(self) -> bool:
         """Return whether "how many books are on loan?" counts rows: no cell can be that count."""
         data = self.data
-        has_counts = any(re.fullmatch(r"[\d, ]+", data.texts[r][c]) for r, c in data.quantities)
+        cells = (row[column] for row in data.texts for column in range(1, data.width))
+        has_counts = any(re.fullmatch(r"[x×]? ?\d[\d,. ]*[a-z×]*", text) for text in cells)
         names_row = any(m.axis in (HEADER, data.name_column) for m in mentions(self.operands))
-        return noun.text.endswith("s") and not (has_counts or names_row)
+        return not (data.is_chart or has_counts or names_row)
 
     def _color_axis(self) -> Axis:
         return _only(list(self.data.colors) * self.data.is_chart)

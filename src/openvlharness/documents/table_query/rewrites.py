@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 
 from openvlharness.documents.table_query.columns import clock_columns, is_headed, running_rows
 from openvlharness.documents.table_query.data import HEADER, TableData, word_list
@@ -48,16 +49,25 @@ def _with_balance(tokens: list[Token], data: TableData) -> list[Token]:
     if [token.kind for token in rest] == ["after", "label"]:  # a row's balance follows its amount
         return [Token("what"), heading, rest[1]]
     words = {token.text for token in rest}
+    # As a range, the row is in doubt if the table may have more.
+    first, last = (_label(data.name_column, [rows[at]], is_range=True) for at in (0, -1))
     if words <= word_list("closing_words"):
-        row = rows[-1]
-    elif words <= word_list("opening_words"):
-        row = rows[0]
-        if any(data.value(row, other) for other in data.value_columns if other not in columns):
-            raise UnsupportedQuery  # that balance is from after the first transaction
-    else:
+        return [Token("what"), heading, last]
+    if not words <= word_list("opening_words"):
         return tokens
-    # As a range, it is in doubt if the table may have more rows.
-    return [Token("what"), heading, _label(data.name_column, [row], is_range=True)]
+    moved = [c for c in data.value_columns if c not in columns and data.value(rows[0], c)]
+    if not moved:
+        return [Token("what"), heading, first]
+    # The first balance follows the first transaction. Later rows show which way to undo that.
+    signs = {
+        ((data.value(row, columns[0]) or 0) - (data.value(before, columns[0]) or 0)) / amount
+        for before, row in pairwise(rows)
+        if (amount := data.value(row, moved[0]))
+    }
+    if len(moved) > 1 or signs not in ({1}, {-1}):
+        raise UnsupportedQuery
+    undo = Token("subtract" if 1 in signs else "add")
+    return [Token("what"), heading, first, undo, _label(HEADER, moved), first]
 
 
 def _with_flow(text: str, tokens: list[Token], data: TableData) -> list[Token]:
