@@ -200,6 +200,13 @@ def test_files_that_were_added_one_by_one_are_compared(server, agent_for, tmp_pa
     assert answers == [("books.pdf", "measured"), ("$1211.30", "measured")]
 
 
+@pytest.mark.parametrize(("paid", "text"), [(20, "No"), (50, "Yes")])
+def test_whether_an_invoice_is_paid_follows_from_its_balance(ask, paid, text):
+    page = f"# Invoice\nTotal $50.00\nAmount paid ${paid}.00\nBalance due ${50 - paid}.00"
+    answer = ask("Has this invoice been paid?", {"one": [page]})
+    assert (answer.text, answer.basis) == (text, "measured")
+
+
 def test_part_of_the_input_gives_no_measured_result(ask, tmp_path):
     files = RECEIPTS | {"cafe": [CAFE, BOOKS]}
     assert "only some of its pages" in ask(TOTAL, files, pages="1").explanation

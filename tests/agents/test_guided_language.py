@@ -81,6 +81,8 @@ def test_slips_are_corrected_but_not_names_or_rare_words(typed, read):
 def test_a_documents_words_are_not_taken_for_slips():
     assert correct_wording("waht is a cario?", objects=False) == "what is a cario?"
     assert correct_wording("Which dgos?", objects=False) == "Which dgos?"
+    assert correct_wording("What is the headcount?", objects=False) == "What is the headcount?"
+    assert correct_wording("What is the headcount?") == "how many people are there?"
 
 
 @pytest.mark.parametrize(

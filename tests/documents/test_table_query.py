@@ -153,6 +153,7 @@ def test_an_amount_is_no_rate():
         ("Item | %\nDuty | 2\nTax | 10", "10"),
         ("Item | Rate\nDuty | 2\nTax | 10", "10"),
         ("Item | Off % | Amount\nSaw | 5 | 65.00\nTax | | 6.50", "None"),
+        ("Item | Qty | Rate | Amount\nSaw | 1 | $65.00 | $65.00\nSales tax | | | $6.50", "None"),
     ],
 )
 def test_a_rate_is_a_percentage_or_is_called_one(rows, expected):

@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from openvlharness.documents.printed_values import COLUMN_BREAK, fold
 from openvlharness.documents.receipt_totals import find_total
 from openvlharness.documents.receipts import PrintedDocument
+from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 PAID_FIELD = re.compile(
     r"(?:is |was )?(?:invoice |bill )?(?:is |fully )?(?:paid|settled)(?: in full)?"
+)
+PAID_QUESTION = re.compile(
+    r"(?:is|was|has) (?:it|this|(?:this|the) (?:invoice|bill))(?: already)?(?: been)?(?: fully)?"
+    r" (?:paid|settled)(?: yet| in full| already)?\W*",
+    re.IGNORECASE,
 )
 PAYMENT_MARK = re.compile(
     r"[ *]*(?P<status>(?:payment )?status\W*)?"
     r"(?:(?P<open>unpaid|not paid|overdue|part(?:ial)?ly paid)"
     r"|paid(?: in full)?(?:\W*(?:with thanks|thank you)| on \d.*)?)[ *.!]*"
 )
+
+
+def answer_whether_paid(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
+    """Answer "Has this invoice been paid?", or decline."""
+    if not PAID_QUESTION.fullmatch(question):
+        return None
+    return is_paid(document) if (document := PrintedDocument(pages)).is_receipt else None
 
 
 def is_paid(document: PrintedDocument) -> DerivedAnswer | None:

@@ -32,6 +32,7 @@ from openvlharness.documents.passage_answer import (
     check_other_pages,
 )
 from openvlharness.documents.passages import query_terms
+from openvlharness.documents.payment_status import answer_whether_paid
 from openvlharness.documents.printed_values import doubt
 from openvlharness.documents.receipts import PrintedDocument, answer_from_receipt
 from openvlharness.documents.sentence_query import (
@@ -237,6 +238,8 @@ class DocumentHandler:
         if answer := await asyncio.to_thread(answer_from_receipt, self.question, seen):
             yield await self._check_other_pages(answer, pages)
             return  # even in doubt: the other solvers would take "Total Qty" for the total
+        if len(pages) == len(self.texts):  # a receipt for the payment may be on any other page
+            yield await asyncio.to_thread(answer_whether_paid, self.question, seen)
         asked = None if any(map(_is_mostly_prose, seen)) else ItemQuery.parse(self.question)
         items = asked and await asyncio.to_thread(lambda: ReceiptItems(PrintedDocument(seen)))
         if asked and items and (voided := items.answer_voided(asked)):

@@ -69,7 +69,8 @@ def correct_wording(question: str, *, objects: bool = True) -> str:
     text = original = Sentence.parse(question).text
     if len(text) > MAX_CORRECTED_CHARACTERS:
         return question
-    for casual, plain in LEXICON["casual"].items():
+    wordings = LEXICON["casual"] | (LEXICON["casual_about_objects"] if objects else {})
+    for casual, plain in wordings.items():
         text = re.sub(
             rf"(?<![\w'./-])(?:{casual})(?![\w'/-]|\.\w)", plain, text, flags=re.IGNORECASE
         )

@@ -210,6 +210,7 @@ casual:
   'howmany|how (?:may|man|manny)(?= [a-z]+s\b| people)': how many
   '(?<=is )their(?= an? )|(?<=are )their(?= any |\?|$)': there
   '(?:num|no\.|\#)(?: of)(?= )|num(?= )': number of
+casual_about_objects:  # a document may have a column of this name
   '^(?:(?:what is|what''s|give me|do) )?(?:the |a )?head ?count': how many people are there
 
 # The questions that are recognized in other languages.

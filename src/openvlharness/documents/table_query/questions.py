@@ -397,7 +397,9 @@ class QuestionParser:
     def _may_be_rates(self, rows: list[int], columns: list[int]) -> bool:
         """Return whether the table speaks of rates, or the named cells are all percentages."""
         data = self.data
-        printed = [data.caption, *data.headings, *(text for row in data.texts for text in row)]
+        filled = [c for c in columns if any(data.texts[r][c] for r in rows or data.body)]
+        printed = [data.caption, *(data.headings[c] for c in filled)]
+        printed += [text for row in data.texts for text in row]
         if data.is_chart or any(map(_RATE.search, printed)):
             return True
         cells = product(rows or data.body, columns)
