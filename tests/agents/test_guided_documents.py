@@ -100,6 +100,31 @@ def test_pages_that_disagree_give_no_quoted_value(ask, line):
     assert (answer.text, answer.basis) == ("$950", "quoted")
 
 
+@pytest.mark.parametrize("line", ["The cleaning fee is $60.", "Cleaning fee: $60"])
+def test_an_amendment_on_a_far_page_changes_a_value(ask, line):
+    others = ["The cleaning fee is paid to the caretaker."] * 4
+    amendment = "Since March 2024, the price of cleaning is reduced to $45."
+    answer = ask([line, *others, *filler(20), amendment], "What is the cleaning fee?")
+    assert (answer.text, answer.basis) == ("$45", "unchecked")
+    assert [source.page for source in answer.sources[:2]] == [26, 1]
+
+
+@pytest.mark.parametrize(
+    ("question", "sentence"),
+    [
+        ("Does it mention an elevator?", "All floors can be reached by lift."),
+        ("Does it mention remote work?", "Clerks may work from home on Fridays."),
+        ("What is the holiday entitlement?", "Clerks receive 25 days of annual leave."),
+    ],
+)
+def test_a_sentence_that_is_close_in_meaning_is_shown(ask, question, sentence):
+    pages = [*filler(8), f"The uniform allowance is $90. {sentence}"]
+    answer = ask(pages, question)
+    assert (answer.basis, answer.sources[0].quote) == ("unchecked", sentence)
+    assert sentence in answer.text
+    assert ask(pages, "What is the wifi password?").basis == "not_found"
+
+
 def test_a_page_is_found_by_its_printed_number(ask):
     body = [f"{text}\n{number}" for number, text in enumerate(filler(8), 1)]
     body[4] = "The door code is 7419.\n5"

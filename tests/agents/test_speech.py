@@ -8,8 +8,16 @@ import numpy as np
 import pytest
 
 from openvlharness import InputError, build_agent
+from openvlharness.backends.speech.activity import SpeechClip
+from openvlharness.backends.speech.transcription import split_segment
 from openvlharness.cli.main import run
-from openvlharness.media.sound import SAMPLE_RATE, SoundTrack, encode_wav
+from openvlharness.media.sound import (
+    SAMPLE_RATE,
+    SoundTrack,
+    SpeechTranscript,
+    SpokenSegment,
+    encode_wav,
+)
 from openvlharness.trajectory.events import ToolCalled, events_of_type
 from tests.support.http import Http, serve_http
 from tests.support.numbered_videos import numbered_frame
@@ -79,8 +87,44 @@ def test_silence_and_a_tone_give_no_words(agent, hertz):
 @pytest.mark.weights
 def test_read_writes_subtitles(examples, tmp_path):
     assert run(["read", str(examples / "meeting.ogg"), "--out", str(tmp_path / "a.srt")]) == 0
-    number, times, text, *_ = (tmp_path / "a.srt").read_text().splitlines()
-    assert (number, times[:8], text[:32]) == ("1", "00:00:00", "Welcome to the quarterly review.")
+    cues = [cue.splitlines() for cue in (tmp_path / "a.srt").read_text().split("\n\n")]
+    assert [text.split()[0] for _, _, text in cues] == ["Welcome", "The", "The", "Please"]
+    starts = [float(times[6:12].replace(",", ".")) for _, times, _ in cues]
+    assert starts == pytest.approx([0, 1.9, 4.2, 6.8], abs=0.5)
+
+
+def test_a_long_segment_is_divided_at_its_pauses(voice):
+    first, second, pause = voice[3200:28000], voice[32000:104000], SILENCE[:6400]
+    clip = SpeechClip(60, np.concatenate([first, pause, second]))
+    text = (
+        "The first one is said fast. The second one, on the other hand, is said a lot more slowly."
+    )
+    one, two = split_segment(SpokenSegment(0, clip.seconds, text), clip)
+    assert (one.start, one.end, two.end) == (60, two.start, 60 + clip.seconds)
+    assert 61.55 < two.start < 61.95
+
+
+@pytest.mark.parametrize(
+    "text", ["so we went on and on, " * 12, "会议改到星期五" * 30, "Yes. " * 40]
+)
+def test_a_subtitle_has_two_short_lines_at_most(text):
+    segments = split_segment(SpokenSegment(0, 20, text), SpeechClip(0, SILENCE))
+    assert all(each.start < each.end for each in segments)
+    cues = SpeechTranscript("a.wav", tuple(segments)).subtitles("srt").split("\n\n")
+    lines = [cue.splitlines()[2:] for cue in cues]
+    assert all(len(cue) <= 2 and max(map(len, cue)) <= 46 for cue in lines)
+    assert "".join(map("".join, lines)).replace(" ", "") == text.replace(" ", "")
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize(
+    "question", ["What is the budget for the garden?", "How much is the garden budget?"]
+)
+def test_the_value_of_another_thing_is_not_given(agent_for, server, examples, question):
+    agent = agent_for(server, entry={"profile": TINY}, tools=["speech", "ocr"])
+    answer = agent.ask(examples / "meeting.ogg", question)
+    assert (answer.basis, answer.error) == ("not_found", "Nothing about 'garden' is said")
+    assert not server.requests
 
 
 def test_a_video_without_sound_says_so_and_its_pictures_work(agent, tmp_path):

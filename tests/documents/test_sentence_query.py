@@ -26,6 +26,8 @@ def solve(question, text):
         ("What is the monthly rent?", "The rent is $900 per month.", "$900 per month"),
         ("What is the late fee?", "If you pay late, a late charge of $29 applies.", "$29"),
         ("What is the fine?", "Parking there carries a $75 fine.", "$75"),
+        ("What is the interest rate?", "Arrears bear interest of 2% a month.", "2% a month"),
+        ("What is the commission rate?", "Commission is charged at 12%.", "12%"),
         ("What is the limit?", "The limit is up to 20 kg.", "up to 20 kg"),
         (
             "What is the notice period?",
@@ -96,6 +98,8 @@ def test_a_tied_value_is_quoted(question, text, value):
         ("How much are the rent and the deposit?", "The rent is $900 and the deposit is $1,800."),
         ("What is the notice period?", "During probation the notice period is one week."),
         ("What is the notice period?", "The notice period is one week during probation."),
+        ("What is the interest rate?", "The account earned interest of $12."),
+        ("What is the interest rate?", "Tax on the interest is 20%."),
         ("What is the deposit?", "The deposit is refundable."),
         ("When does the lease end?", "The lease starts on 1 May 2025 and ends with notice."),
         ("When was the lease signed?", "The lease, signed by Ana, starts on 1 May 2025."),
@@ -115,6 +119,9 @@ def test_any_other_value_is_not_quoted(question, text):
     [
         ("How much is the pet deposit?", "A refundable security deposit of $900 is due.", None),
         ("How long is the notice period?", "The probation period lasts six months.", None),
+        ("How much is the fee for pets?", "The fee for a lost key is $40.", None),
+        ("How much is the pet fee?", "The fee for a lost key is $40.", None),
+        ("How much is the fee for pets?", "A pet fee of $40 applies.", "$40"),
         ("How much is the securty deposit?", "The security deposit is $900.", "$900"),
         ("How much is the full deposit?", "The security deposit is $900.", "$900"),
         ("How much is the base rent?", "The tenant pays rent of $900.", "$900"),
@@ -139,6 +146,52 @@ def test_a_value_that_another_sentence_withdraws_is_not_quoted(more, basis):
     sentences = plain_sentences(f"The parking fee is $40. {more}", Source("a.pdf"))
     answer = answer_from_quotes("What is the parking fee?", sentences)
     assert (answer.text, answer.basis) == ("$40", basis)
+
+
+@pytest.mark.parametrize(
+    ("more", "text", "basis"),
+    [
+        ("It is now $45.", "$45", "unchecked"),
+        ("Sorry, make that $45.", "$45", "unchecked"),
+        ("Bikes are free. The parking fee is now $45.", "$45", "unchecked"),
+        (
+            "Bikes are free. From 1 May 2024 the price of parking goes up to $45.",
+            "$45",
+            "unchecked",
+        ),
+        ("The parking fee was raised from $40 to $45.", "$45", "unchecked"),
+        ("It rose to $45. In 2024 the parking fee was cut to $42.", "$42", "unchecked"),
+        ("It rises by $5.", "$40", "unchecked"),
+        ("It rises to $45 if you pay late.", "$40", "unchecked"),
+        ("It falls to $20 for students.", "$40", "unchecked"),
+        ("In 2099 the parking fee rises to $45.", "$40", "unchecked"),
+        ("A rise to $45 in the parking fee was rejected.", "$40", "unchecked"),
+        ("The parking fine rises to $75.", "$40", "unchecked"),
+        ("It excludes the key deposit, which is now $75.", "$40", "unchecked"),
+        ("The gym fee rises to $45.", "$40", "quoted"),
+        ("Parking moves to level 2.", "$40", "quoted"),
+        ("Parking on the lawn carries a $75 fine.", "$40", "quoted"),
+        ("Bikes cost $5. That rises to $6.", "$40", "quoted"),
+    ],
+)
+def test_a_later_change_replaces_a_value_or_puts_it_in_doubt(more, text, basis):
+    answer = solve("What is the parking fee?", f"The parking fee is $40. {more}")
+    assert (answer.text, answer.basis) == (text, basis)
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "value"),
+    [
+        ("What is the rent?", "Previously the rent was $800. It is now $900.", "$900"),
+        ("What is the rent?", "The rent was $800 but is now $900.", "$900"),
+        ("What is the rent?", "In 2019 the rent rose to $800. The rent is $900.", "$900"),
+        ("What is the rent?", "The rent is $900 and the deposit is now $1,800.", "$900"),
+        ("What was the rent?", "The rent was $800. It is now $900.", "$800"),
+        ("When is the fair?", "The fair is on 3 May. It was moved to 10 May.", "10 May"),
+    ],
+)
+def test_the_value_is_that_of_the_time_asked_about(question, text, value):
+    assert solve(question, text).text == value
 
 
 def test_speech_is_quoted_with_its_time():

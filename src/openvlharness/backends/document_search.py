@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openvlharness.backends.embedding import MiniLmEmbedder
+from openvlharness.backends.paraphrases import find_paraphrases
 from openvlharness.backends.protocols import PageReader
 from openvlharness.base.concurrency import run_concurrently
 from openvlharness.base.errors import MediaError, UnavailableError
@@ -50,7 +51,6 @@ MAX_QUERY_CHARACTERS = 400
 # A name, which stemming may confuse with another word: "Apple" and "applied".
 CAPITALIZED_WORD = re.compile(r"(?<=\w )[A-Z][a-z]{3,}\b|^[A-Z][a-z]{3,}$|\b[A-Z]{3,}\b")
 MAX_MISSING_WORDS = 12
-MIN_IMPLIED_COSINE = 0.4
 MAX_PAGE_NUMBER_OFFSET = 40  # front matter that the printed numbers do not count
 READ_CONCURRENCY = 4
 PROGRESS_INTERVAL_SECONDS = 2.0
@@ -158,6 +158,12 @@ class DocumentSearch:
         """Map each word of a query that no page has to the similar terms that the pages do have."""
         vocabulary = {term for text in texts.values() for p in text.passages for term in p.terms}
         vocabulary.update(search_terms(" ".join(file_titles(texts).values())))
+        return await self.match_words(query, vocabulary, context)
+
+    async def match_words(
+        self, query: str, vocabulary: set[str], context: Context
+    ) -> dict[str, Terms]:
+        """Map each word of a query that a vocabulary lacks to the similar terms that it has."""
         missing = set(query_terms(query)) - vocabulary
         words = [word for word in split_words(query) if stem(word) in missing][:MAX_MISSING_WORDS]
         related: dict[str, list[str]] = {}
@@ -170,17 +176,16 @@ class DocumentSearch:
             lambda: {word: similar_terms(word, vocabulary, related.get(word, ())) for word in words}
         )
 
-    async def is_implied(
-        self, words: Sequence[str], texts: Sequence[str], context: Context
-    ) -> bool:
-        """Whether a text is about some words that it lacks, as "It uses 900 W" is about wattage."""
+    async def find_paraphrases(
+        self, question: str, sentences: Sequence[QuotableSentence], context: Context
+    ) -> list[QuotableSentence] | None:
+        """Return the sentences that may answer in other words, or None without an embedder."""
         if not self.embedder:
-            return True
+            return None
         try:
-            vectors = await self.embedder.embed([" ".join(words), *texts], context)
+            return await find_paraphrases(question, sentences, self.embedder, context)
         except UnavailableError:
-            return True
-        return bool((vectors[1:] @ vectors[0]).max() >= MIN_IMPLIED_COSINE)
+            return None
 
     async def read_texts(
         self, images: Sequence[Image], context: Context

@@ -53,6 +53,18 @@ def answer_with_passages(
     return DerivedAnswer("\n".join(lines), "unchecked", tuple(sources), explanation)
 
 
+def answer_with_paraphrases(
+    question: str, sentences: Sequence[QuotableSentence], *, name_files: bool = False
+) -> DerivedAnswer:
+    """Quote the sentences that are close in meaning to a question whose words the text lacks."""
+    ranked = [ScoredSentence(sentence, 0.0, ()) for sentence in sentences]
+    answer = answer_with_passages(question, ranked, name_files=name_files)
+    explanation = "The text lacks the question's words, so these are the closest in meaning"
+    return replace(
+        answer, text=f"Not in those words. Closest: {answer.text}", explanation=explanation
+    )
+
+
 def _passage(start: ScoredSentence, *, whole: bool) -> list[QuotableSentence]:
     """Continue a sentence if it only introduces what follows, or to the next heading if `whole`."""
     sentences = [start.sentence]

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import get_args
 
@@ -17,7 +17,13 @@ from openvlharness.documents.passages import (
     search_terms,
     split_words,
 )
-from openvlharness.documents.sentence_values import StatedKind, StatedValue, find_values
+from openvlharness.documents.sentence_changes import CHANGE, check_changes
+from openvlharness.documents.sentence_values import (
+    FILLER_TERMS,
+    StatedKind,
+    StatedValue,
+    find_values,
+)
 from openvlharness.documents.sentences import QuotableSentence, is_prose, page_sentences
 from openvlharness.documents.text_query import find_other_name
 from openvlharness.media.document import DocumentPage
@@ -34,6 +40,7 @@ IMPLIED_TERMS = {
     "url": frozenset(search_terms("website web url address link")),
     "phone": frozenset(search_terms("phone number")),
 }
+PERCENT_TERMS = frozenset(search_terms("rate percent percentage"))
 _VERB = "is|are|was|were|do|does|did|has|have|had|can|may|must|shall|should|will"
 # Each opening of a question, and the kinds of value that answer it.
 QUESTION_FORMS: tuple[tuple[str, tuple[StatedKind, ...]], ...] = (
@@ -70,19 +77,14 @@ NOT_CURRENT = re.compile(
     r"(?i)\b(?:previous(?:ly)?|former(?:ly)?|originally|last year|used to|example|e\.g|suppose)\b"
     r"|\bold(?= \w+ was)"
 )
-REVOCATION = re.compile(
-    r"(?i)\b(?:abolished|revoked|repealed|rescinded|withdrawn|discontinued|superseded|no longer"
-    r"|(?:is|are) now|(?:was|were|been) (?:\w+ )?(?:waived|removed|dropped|scrapped|cancell?ed"
-    r"|changed|raised|increased|reduced|lowered|amended|extended|postponed|moved)|replaced by)\b"
-)
-REFERS_BACK = re.compile(r"(?i)(?:[^,]{1,30}, )?(?:this|that|these|it|they)\b")
 # "During probation the notice is a week", and "the notice is a week during probation".
 _SCOPE = r"(?:during|for|in|on|at|after|before|from|under|with|as of)\b[^,.;]{1,40}"
 LEADING_SCOPE, SCOPE = re.compile(rf"(?i)^{_SCOPE}"), re.compile(rf"^ {_SCOPE}")
 # What may stand between a name and its value.
 LINK = re.compile(
     r"\W*(?:(?:is|are|was|were|be|shall|will|of|has|have|been|set|fixed|at|amounts?|comes?|to|for"
-    r"|equals?|totals?|costs?|currently|now|on|in|by|the|sum|an?|lasts?|runs?|period|term)\b\W*)*",
+    r"|equals?|totals?|costs?|currently|now|on|in|by|the|sum|an?|lasts?|runs?|period|term"
+    r"|charged)\b\W*)*",
     re.IGNORECASE,
 )
 NAME_LINK = re.compile(r":|\b(?:is|are|was|were|be|by)\b")
@@ -98,7 +100,6 @@ VALUE_GOES_ON = re.compile(
 )
 DEFINED_NAME = re.compile(r" \((?:the |hereinafter (?:the )?)?\W?([\w ]+)\W?\)")
 CLAUSE_BREAK = re.compile(r"[;:]\s|, |\b(?:and|but|which|that|who|after|before|since|if|unless)\b")
-FILLER_TERMS = frozenset(search_terms("cost set currently amount need get take last exactly"))
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,8 @@ class _Candidate:
     """Whether the sentence says that this is the value of those terms."""
     is_certain: bool
     """Whether it says so without a condition or a doubt."""
+    is_past: bool = False
+    """Whether it is an earlier value, or only an example."""
 
 
 def answer_from_sentences(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
@@ -176,31 +179,22 @@ def answer_from_quotes(
         candidates = [each for sentence in sentences for each in _candidates(query, sentence)]
     else:
         candidates = [each for sentence in sentences for each in _verdicts(question, sentence)]
+    candidates = [each for each in candidates if not each.is_past] or candidates
     candidates = [each for each in candidates if each.is_named] or candidates
+    values = {each.text.casefold() for each in candidates}
+    # A sentence that changes a value is left to `check_changes`.
+    candidates = [c for c in candidates if not CHANGE.search(c.sentence.text)] or candidates
     if len({each.text.casefold() for each in candidates}) != 1:
         return None
     best = max(candidates, key=lambda each: each.is_certain)
     sources = tuple(dict.fromkeys(each.sentence.source for each in (best, *candidates)))
-    if later := _find_revocation(question, best, sentences):
-        doubt = "Another sentence may change or cancel it"
-        return DerivedAnswer(best.text, "unchecked", (best.sentence.source, later.source), doubt)
+    answer = DerivedAnswer(best.text, "quoted", sources[:MAX_SOURCES], "One sentence states it")
     if not best.is_certain:
         doubt = "Its sentence has a condition, or does not tie it to the whole question"
-        return DerivedAnswer(best.text, "unchecked", sources[:MAX_SOURCES], doubt)
-    return DerivedAnswer(best.text, "quoted", sources[:MAX_SOURCES], "One sentence states it")
-
-
-def _find_revocation(
-    question: str, stated: _Candidate, sentences: Sequence[QuotableSentence]
-) -> QuotableSentence | None:
-    """Find a sentence that withdraws a value: the next one, or any with the question's terms."""
-    terms, at = set(query_terms(question)) - FILLER_TERMS, sentences.index(stated.sentence)
-    for index, sentence in enumerate(sentences):
-        if index != at and REVOCATION.search(sentence.text) and stated.text not in sentence.text:
-            refers_back = index == at + 1 and REFERS_BACK.match(sentence.text)
-            if refers_back or terms <= set(search_terms(sentence.text)):
-                return sentence
-    return None
+        answer = replace(answer, basis="unchecked", explanation=doubt)
+    answer = check_changes(question, answer, sentences)
+    is_unsettled = best.is_past or len(values) > 1
+    return None if is_unsettled and answer.text == best.text else answer
 
 
 def guess_value(question: str, sentence: QuotableSentence) -> DerivedAnswer | None:
@@ -223,6 +217,11 @@ def guess_value(question: str, sentence: QuotableSentence) -> DerivedAnswer | No
 def _candidates(query: ValueQuery, sentence: QuotableSentence) -> Iterator[_Candidate]:
     text = sentence.text
     lacking = query.terms - {"period", *search_terms(text)}
+    if lacking and lacking <= PERCENT_TERMS and lacking < query.terms:
+        # "Interest of 4%" is an interest rate.
+        named = _candidates(replace(query, terms=query.terms - lacking), sentence)
+        yield from (each for each in named if _is_percent(each.text))
+        return
     implied_kinds = {kind for kind, terms in IMPLIED_TERMS.items() if lacking <= terms}
     if not (implied_kinds and query.is_covered_by(text)):
         return
@@ -258,8 +257,12 @@ def _candidates(query: ValueQuery, sentence: QuotableSentence) -> Iterator[_Cand
         is_typed = value.kind not in ("name", "number") and query.kinds != ANY_KIND
         if query.kinds == ("year",):  # of a whole date
             stated = "".join(re.findall(r"\d{4}", stated))
-        if stated and (is_named or is_typed) and not is_past:
-            yield _Candidate(stated, sentence, is_named, is_certain)
+        if stated and (is_named or is_typed):
+            yield _Candidate(stated, sentence, is_named, is_certain, is_past)
+
+
+def _is_percent(text: str) -> bool:
+    return any(value.kind == "percent" for value in find_values(text))
 
 
 def _link_to_name(terms: frozenset[str], before: str) -> str | None:

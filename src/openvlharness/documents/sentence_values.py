@@ -9,12 +9,15 @@ from typing import Literal
 
 from openvlharness.base.dates import find_dates
 from openvlharness.base.quantities import find_quantities
+from openvlharness.documents.passages import search_terms
 
 StatedKind = Literal[
     "date", "time", "year", "money", "percent", "duration", "measure", "number",
     "email", "url", "phone", "code", "name",
 ]  # fmt: skip
 
+# Words of a question that name no value.
+FILLER_TERMS = frozenset(search_terms("cost set currently amount need get take last exactly"))
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 _CLOCK = r"\d\d?(?:[:.]\d\d)? ?[ap]\.?m\b|\d\d?:\d\d\b"

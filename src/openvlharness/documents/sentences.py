@@ -54,7 +54,7 @@ def page_sentences(page: DocumentPage) -> list[QuotableSentence]:
 def plain_sentences(text: str, place: Source) -> list[QuotableSentence]:
     """Split text that has no boxes into sentences, all at one page or time."""
     parts = [" ".join(part.split()) for part in SHORT_LINE_END.sub("\\g<0>\0", text).split("\0")]
-    sentences = (part[start:end].strip() for part in parts for start, end in _sentence_spans(part))
+    sentences = (part[start:end].strip() for part in parts for start, end in sentence_spans(part))
     return [QuotableSentence(each, replace(place, quote=each)) for each in sentences]
 
 
@@ -81,7 +81,7 @@ def _block_sentences(block: TextBlock, image: Image) -> Iterator[QuotableSentenc
         if re.search(r"[a-z]-$", line.text) and following.text[:1].islower():
             pieces[index] = line.text[:-1]
     text, offsets = "".join(pieces), list(pairwise(accumulate(map(len, pieces), initial=0)))
-    for start, end in _sentence_spans(text):
+    for start, end in sentence_spans(text):
         boxes = [
             line.box
             for line, (first, last) in zip(block.lines, offsets, strict=True)
@@ -92,7 +92,8 @@ def _block_sentences(block: TextBlock, image: Image) -> Iterator[QuotableSentenc
         yield QuotableSentence(quote, source, "heading" if block.kind == "heading" else "sentence")
 
 
-def _sentence_spans(text: str) -> list[tuple[int, int]]:
+def sentence_spans(text: str) -> list[tuple[int, int]]:
+    """Return the start and end of each sentence of a text."""
     ends = [match.end() for match in SENTENCE_BREAK.finditer(text) if match["end"]]
     spans = pairwise([0, *ends, len(text)])
     return [(start, end) for start, end in spans if text[start:end].strip()]

@@ -105,6 +105,10 @@ ASKED_NAME = re.compile(
 )
 # The start of a noun phrase, through the word before its noun. One that ends in "s" may be a verb.
 MODIFIER = re.compile(r"(?i)(?:^\W*|\b(?:the|an?|your|our|this|its) (?:\w+ )?)([^\W\d]+)(?<!s) $")
+# What follows a noun to say which one is meant: the budget "for the roof".
+COMPLEMENT = re.compile(
+    r"(?i) (?:for(?: (?:the|an?|our|your))?|of (?:the|an?|our|your)) (?:new )?([^\W\d]+)"
+)
 PROPER_NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{3,}\b")
 
 
@@ -227,27 +231,29 @@ def _answer_unmentioned(
     return DerivedAnswer("", "not_found", (), explanation)
 
 
-def answer_absent(
-    question: str, texts: Mapping[Image, PageText], missing: Collection[str], relevance: float
-) -> DerivedAnswer | None:
-    """Return `not_found` if what a question is about is nowhere in some English text.
+def absent_words(question: str, missing: Collection[str], relevance: float) -> list[str]:
+    """Return the missing words that show a question to be about something that a text lacks.
 
     Args:
         question: The question.
-        texts: The plain text of all the input. If part is unreadable, the answer is unchecked.
-        missing: The question's words that the input has in no form, nor any word like them.
+        missing: The question's words that the text has in no form, nor any word like them.
         relevance: The reranker's logit for the best sentence.
     """
     words = [word for word in missing if stem(word) not in UNLABELLED and word.isalpha()]
-    if not (words and is_english(_sample(texts))):
-        return None
     names = {name.lower() for name in PROPER_NAME.findall(question)}
     is_title_case = len(names) > len(question.split()) / 2
     max_relevance = MAX_SUBJECT_RELEVANCE if VALUE_QUESTION.match(question) else MAX_RELEVANCE
     share = len(words) / max(1, len(set(query_terms(question)) - UNLABELLED))
     if names.intersection(words) and not is_title_case:
-        words = [word for word in words if word in names]
-    elif not is_english(question) or share < MIN_MISSING_SHARE or relevance > max_relevance:
+        return [word for word in words if word in names]
+    if not is_english(question) or share < MIN_MISSING_SHARE or relevance > max_relevance:
+        return []
+    return words
+
+
+def answer_absent(words: Sequence[str], texts: Mapping[Image, PageText]) -> DerivedAnswer | None:
+    """Return `not_found` for `absent_words` of English pages, or unchecked if one is unreadable."""
+    if not (words and is_english(_sample(texts))):
         return None
     listed = " or ".join(f"'{word}'" for word in words)
     explanation = f"Nothing about {listed} is on the {_searched(texts)}"
@@ -260,20 +266,27 @@ def answer_absent(
 def find_other_name(question: str, sentence: str) -> str:
     """Return a sentence's name for another thing of the asked kind, or "".
 
-    For "What is the pet fee?", that is the "late fee" of a sentence that says nothing of pets.
+    For "What is the pet fee?" or "the fee for pets", that is the "late fee" or the "fee for keys"
+    of a sentence that says nothing of pets.
     """
-    asked = ASKED_NAME.match(question.strip())
-    words = list(takewhile(search_terms, split_words(asked[1] if asked else "")))
-    if len(words) < 2 or (modifier := stem(words[-2])) in UNLABELLED:
+    name = asked[1] if (asked := ASKED_NAME.match(question.strip())) else ""
+    words = list(takewhile(search_terms, split_words(name)))
+    if len(words) == 1 and (complement := COMPLEMENT.match(name, len(words[0]))):
+        words[:0] = split_words(complement[1])
+    if len(words) < 2 or not set(search_terms(words[-2])) - UNLABELLED:
         return ""
     terms = search_terms(sentence)
-    if modifier in terms or similar_terms(words[-2], terms):
+    if stem(words[-2]) in terms or similar_terms(words[-2], terms):
         return ""
+    known = UNLABELLED.union(query_terms(question))
     for noun in re.finditer(r"\w+", sentence):
         if search_terms(noun[0]) == (stem(words[-1]),):
             other = MODIFIER.search(sentence[: noun.start()])
-            if other and set(search_terms(other[1])) - UNLABELLED - set(query_terms(question)):
+            if other and set(search_terms(other[1])) - known:
                 return f"{other[1]} {noun[0]}".lower()
+            other = COMPLEMENT.match(sentence, noun.end())
+            if other and set(search_terms(other[1])) - known:
+                return f"{noun[0]}{other[0]}".lower()
     return ""
 
 

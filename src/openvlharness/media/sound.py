@@ -36,6 +36,7 @@ CONTAINER_FORMATS = "mov,matroska,avi,mpegts,mpeg,asf,flv,ogg,gif,wav,mp3,flac,a
 MIN_GAP_SECONDS = 0.2  # a shorter one between two packets is only rounding
 MAX_GAP_SECONDS = 3600
 WAVEFORM_SIZE = 640, 160
+SUBTITLE_LINE_CHARACTERS = 42
 
 
 def encode_wav(samples: Samples) -> bytes:
@@ -165,6 +166,21 @@ class SoundOnly:
         yield from (picture for _ in indices)
 
 
+def split_evenly(text: str, width: int) -> list[str]:
+    """Halve a text until each part fits a width: near the middle, and at a comma if one is near."""
+    if len(text) <= width:
+        return [text]
+    middle = len(text) // 2
+    bonus = len(text) // 5 if len(text) > 2 * SUBTITLE_LINE_CHARACTERS else 0
+    breaks = [m.end() for m in re.finditer(r"[,;:]?\s|[，、]", text[:-1])]
+    cut = min(
+        breaks,
+        key=lambda i: abs(i - middle) - bonus * (not text[:i].rstrip()[-1:].isalnum()),
+        default=middle,
+    )
+    return [part for half in (text[:cut], text[cut:]) for part in split_evenly(half.strip(), width)]
+
+
 @dataclass(frozen=True)
 class SpokenSegment:
     """A stretch of speech, usually a sentence, with its times in seconds."""
@@ -206,7 +222,8 @@ class SpeechTranscript:
 
         cues = ["WEBVTT\n"] if kind == "vtt" else []
         for number, each in enumerate(self.segments, 1):
-            text = each.text.replace("-->", "→")
+            lines = split_evenly(each.text, max(SUBTITLE_LINE_CHARACTERS, len(each.text) - 1))
+            text = "\n".join(lines).replace("-->", "→")
             text = text.replace("&", "&amp;").replace("<", "&lt;") if kind == "vtt" else text
             cues.append(f"{number}\n{timestamp(each.start)} --> {timestamp(each.end)}\n{text}\n")
         return "\n".join(cues)

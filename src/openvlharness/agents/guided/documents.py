@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import PurePath
 
@@ -28,6 +28,7 @@ from openvlharness.documents.item_query import ItemQuery, ReceiptItems
 from openvlharness.documents.page_numbers import PAGE_REFERENCE
 from openvlharness.documents.passage_answer import (
     ScoredSentence,
+    answer_with_paraphrases,
     answer_with_passages,
     check_other_pages,
 )
@@ -35,12 +36,14 @@ from openvlharness.documents.passages import query_terms
 from openvlharness.documents.payment_status import answer_whether_paid
 from openvlharness.documents.printed_values import doubt
 from openvlharness.documents.receipts import PrintedDocument, answer_from_receipt
+from openvlharness.documents.sentence_changes import check_changes
 from openvlharness.documents.sentence_query import (
     answer_from_quotes,
     answer_from_sentences,
     guess_value,
 )
 from openvlharness.documents.sentences import (
+    QuotableSentence,
     is_prose,
     page_sentences,
     plain_sentences,
@@ -50,6 +53,7 @@ from openvlharness.documents.table_query import answer_from_tables, continuation
 from openvlharness.documents.text_query import (
     UNLABELLED,
     MentionQuery,
+    absent_words,
     answer_absent,
     answer_mention,
     answer_other_name,
@@ -69,8 +73,10 @@ MAX_READ_PAGES = 3
 MAX_MENTION_PAGES = 12
 MAX_TABLE_PAGES = 40
 MAX_PAGES_PER_COMBINED_FILE = 10
+MAX_PARAPHRASE_PAGES = 100
 RERANKED_SENTENCES = 30
 MIN_GUESS_RELEVANCE, MIN_GUESS_LEAD = -2.0, 2.0  # in the reranker's logits
+MIN_PASSAGE_RELEVANCE = -6.0
 MIN_MISSING_LETTERS = 3
 MIN_DOCUMENT_CHARACTERS = 150
 MAX_TINY_MODEL_CHARACTERS = 3000
@@ -156,6 +162,7 @@ class DocumentHandler:
         if not any(map(_has_real_text, self.pages.values())):
             return None
         async for answer in self._solve():
+            answer = answer and await self._check_changes(answer)
             if answer and answer.basis != "unchecked":
                 return answer
             self.guess = self.guess or answer
@@ -273,7 +280,10 @@ class DocumentHandler:
         shown = found[: MAX_READ_PAGES if mention.kind == "whether" else MAX_MENTION_PAGES]
         pages, missing = await self._read(shown), await self._missing_words()
         complete = shown == found and self._is_readable()
-        return answer_mention(mention, pages, self.texts, missing, complete=complete)
+        answer = answer_mention(mention, pages, self.texts, missing, complete=complete)
+        if answer and not (found or mention.exact) and (close := await self._paraphrases()):
+            return answer_with_paraphrases(self.question, close, name_files=self._has_many_files())
+        return answer
 
     async def _answer_from_form(
         self, pages: Sequence[DocumentPage], complete: bool
@@ -326,19 +336,64 @@ class DocumentHandler:
         """Ask the sentences of every page: in plain text first, and then as the page shows them."""
 
         def skim() -> dict[Image, str]:
-            terms = set(query_terms(self.question))
-            answers = {
-                image: answer_from_quotes(self.question, plain_sentences(text.text, Source("")))
-                for image, text in self.texts.items()
-                if any(2 * len(terms.intersection(p.terms)) >= len(terms) for p in text.passages)
-            }
+            answers = {i: answer_from_quotes(self.question, s) for i, s in self._skimmed.items()}
             return {i: a.text for i, a in answers.items() if a and a.basis == "quoted"}
 
         stated = await asyncio.to_thread(skim)
-        if len({text.casefold() for text in stated.values()}) > 1:
-            return None
         await self._read(list(stated)[:1])
-        return await asyncio.to_thread(answer_from_sentences, self.question, [*self.pages.values()])
+        answer = await asyncio.to_thread(
+            answer_from_sentences, self.question, [*self.pages.values()]
+        )
+        is_agreed = answer and await asyncio.to_thread(
+            lambda: answer_from_quotes(self.question, self._sentences(self._skimmed))
+        )
+        return answer if is_agreed else None
+
+    @cached_property
+    def _skimmed(self) -> dict[Image, list[QuotableSentence]]:
+        """The sentences in the plain text of each page that has half of the question's terms."""
+        terms = set(query_terms(self.question))
+        return {
+            image: plain_sentences(text.text, Source.in_image(image))
+            for image, text in self.texts.items()
+            if any(2 * len(terms.intersection(p.terms)) >= len(terms) for p in text.passages)
+        }
+
+    def _sentences(self, plain: Mapping[Image, list[QuotableSentence]]) -> list[QuotableSentence]:
+        """List the sentences of the pages that were read, and the `plain` ones of the others."""
+        read = {image: page_sentences(page) for image, page in self.pages.items()}
+        return [each for image in self.texts for each in read.get(image, plain.get(image, []))]
+
+    async def _read_places(self, places: Sequence[Source]) -> None:
+        """Read the pages of some places in plain text, which a page may hide."""
+        cited = {(place.file, place.page) for place in places}
+        found = [i for i in self.texts if ((s := Source.in_image(i)).file, s.page) in cited]
+        await self._read([image for image in found if image not in self.pages][:MAX_READ_PAGES])
+
+    async def _check_changes(self, answer: DerivedAnswer) -> DerivedAnswer:
+        """Look on every page for a sentence that changes a printed value."""
+        if answer.basis not in ("quoted", "unchecked"):
+            return answer
+        changed = await asyncio.to_thread(
+            lambda: check_changes(self.question, answer, self._sentences(self._skimmed))
+        )
+        if changed == answer:
+            return answer
+        await self._read_places(changed.sources)
+        return check_changes(self.question, answer, self._sentences({}))
+
+    async def _paraphrases(self) -> list[QuotableSentence] | None:
+        """Return the sentences that may answer in other words, or None if that is unknown."""
+        find = partial(self.search.find_paraphrases, self.question, context=self.context)
+        unread = [image for image in self.texts if image not in self.pages][:MAX_PARAPHRASE_PAGES]
+        sentences = [each for page in self.pages.values() for each in page_sentences(page)]
+        for image in unread:
+            sentences += plain_sentences(self.texts[image].text, Source.in_image(image))
+        close = await find(sentences)
+        if close and not all(each.source.box for each in close):
+            await self._read_places([each.source for each in close])
+            return await find(self._sentences({}))
+        return close
 
     async def _check_other_pages(
         self, answer: DerivedAnswer, seen: Collection[Image]
@@ -356,10 +411,14 @@ class DocumentHandler:
         if not ranked:
             return None
         best, missing = ranked[0], await self._missing_words()
-        absent = answer_absent(self.question, self.texts, missing, best.relevance)
-        texts = [each.sentence.text for each in ranked]
-        if absent and not await self.search.is_implied(missing, texts, self.context):
-            return absent
+        if absent := answer_absent(
+            absent_words(self.question, missing, best.relevance), self.texts
+        ):
+            if (close := await self._paraphrases()) == []:
+                return absent
+            if close and (close[0] != best.sentence or best.relevance < MIN_PASSAGE_RELEVANCE):
+                name_files = self._has_many_files()
+                return answer_with_paraphrases(self.question, close, name_files=name_files)
         mention = MentionQuery.parse(self.question)
         if mention and mention.kind in ("pages", "files"):
             text = name_places(mention, self.places[:1] or [best.sentence.source], self.texts)
@@ -377,9 +436,8 @@ class DocumentHandler:
         lead = best.relevance - max((each.relevance for each in ranked[1:]), default=-math.inf)
         is_clear = best.relevance >= MIN_GUESS_RELEVANCE and lead >= MIN_GUESS_LEAD
         if is_clear and (value := guess_value(self.question, best.sentence)):
-            return value
-        name_files = len({image.file for image in self.texts}) > 1
-        return answer_with_passages(self.question, ranked, name_files=name_files)
+            return await self._check_changes(value)
+        return answer_with_passages(self.question, ranked, name_files=self._has_many_files())
 
     async def _rank_sentences(self) -> list[ScoredSentence]:
         """Rank the sentences of the pages that were read: by their terms, then by the reranker."""
@@ -406,6 +464,9 @@ class DocumentHandler:
         named = FieldQuestion.parse(mention.phrase if mention else self.question).words
         missing = (word for word, terms in stand_ins.items() if not terms)
         return [word for word in missing if word in named and len(word) >= MIN_MISSING_LETTERS]
+
+    def _has_many_files(self) -> bool:
+        return len({image.file for image in self.texts}) > 1
 
     def _is_readable(self) -> bool:
         return all(text.complete for text in self.texts.values())

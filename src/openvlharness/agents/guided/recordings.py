@@ -17,13 +17,20 @@ from openvlharness.agents.guided.video_query import TimeReferences
 from openvlharness.agents.guided.video_tracks import VideoContext
 from openvlharness.backends.frame_selection import choose_still_frames
 from openvlharness.base.errors import UnavailableError
-from openvlharness.documents.passages import query_terms, search_terms
+from openvlharness.documents.passage_answer import answer_with_paraphrases
+from openvlharness.documents.passages import is_english, query_terms, search_terms
 from openvlharness.documents.print_detection import looks_printed
-from openvlharness.documents.sentence_query import answer_from_quotes, guess_value
+from openvlharness.documents.sentence_query import ValueQuery, answer_from_quotes, guess_value
 from openvlharness.documents.sentences import QuotableSentence, plain_sentences, rank_sentences
-from openvlharness.documents.text_query import MentionQuery
+from openvlharness.documents.text_query import (
+    PROPER_NAME,
+    MentionQuery,
+    absent_words,
+    answer_other_name,
+)
 from openvlharness.media.sound import SpeechTranscript
 from openvlharness.media.video import Video, sample_evenly
+from openvlharness.tools.document_search import DocumentSearchTool
 from openvlharness.tools.ocr import TextRecognitionTool
 from openvlharness.tools.speech import SpeechTool
 from openvlharness.trajectory.sources import DerivedAnswer, Source
@@ -144,11 +151,47 @@ async def handle_speech(session: ToolSession, question: str, video: Video) -> Gu
     is_near = 2 * len(terms.intersection(search_terms(best.text))) > len(terms)
     if not (is_near or is_about_speech):
         return None
+    if unsaid := await _answer_unsaid(session, times.remaining_text, sentences):
+        # The pictures may show what is not said.
+        if is_about_speech:
+            return GuidedFinding(
+                _evidence(sentences, question), derived=unsaid, replaces_image=True
+            )
+        return None
     quote = DerivedAnswer(best.text, "unchecked", (best.source,), "It is the closest sentence")
     guess = (guess_value(question, best) or quote) if is_near else None
     return GuidedFinding(
         _evidence(sentences, question), derived=guess, replaces_image=True, sources=(best.source,)
     )
+
+
+async def _answer_unsaid(
+    session: ToolSession, question: str, sentences: Sequence[QuotableSentence]
+) -> DerivedAnswer | None:
+    """Answer a question for a value whose subject is not said, or not in those words."""
+    text, context = " ".join(each.text for each in sentences), session.state.context
+    query = ValueQuery.parse(question)
+    if not (query and is_english(text)) or ABOUT_SPEECH.search(question):
+        return None
+    ranked = rank_sentences(sentences, query_terms(question))
+    other = answer_other_name(question, ranked)
+    if not other and "name" in query.kinds:
+        return None  # "What is the mood?" and "Who is the host?" are judgments
+    tool = session.state.toolbox.get(DocumentSearchTool.name)
+    if not isinstance(tool, DocumentSearchTool):
+        return other
+    stand_ins = await tool.backend.match_words(question, set(search_terms(text)), context)
+    missing = [word for word, similar in stand_ins.items() if not similar]
+    scores = await tool.backend.score(question, [ranked[0].text], context)
+    if not (words := absent_words(question, missing, max(scores, default=0))):
+        return other
+    close = await tool.backend.find_paraphrases(question, sentences, context)
+    if close != []:
+        return answer_with_paraphrases(question, close) if close else other
+    explanation = f"Nothing about {' or '.join(map(repr, words))} is said"
+    if other and not PROPER_NAME.search(question):  # a name is easily misheard
+        return DerivedAnswer("", "not_found", (), explanation)
+    return DerivedAnswer("Not found in the text", "unchecked", (), explanation)
 
 
 def answer_from_speech(

@@ -5,8 +5,9 @@ Whisper invents words for silence and tones, so it is never given those.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -25,6 +26,8 @@ MAX_TONAL_SHARE = 0.9  # of the power, in the strongest few frequencies over a w
 TONAL_BINS = 6
 MIN_SPEECH_FRAMES = 8
 MARGIN_FRAMES = 15
+PAUSE_FRAMES = 9
+DB_PER_SECOND = 25  # how much quieter a pause must be for each second from its expected time
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,28 @@ def find_speech(pieces: Iterable[Samples]) -> Iterator[SpeechClip]:
             pending, size, offset = [sound[cut:]], size - cut, offset + cut
     if size >= MIN_SPEECH_FRAMES * FRAME:
         yield from _trim(np.concatenate(pending), offset)
+
+
+def find_pauses(clip: SpeechClip, start: float, end: float, weights: Sequence[int]) -> list[float]:
+    """Return the times in a clip that divide a stretch of speech into parts of some lengths.
+
+    Each is the pause closest to where the part would end at an even pace.
+    """
+    first, last = (round(time * SAMPLE_RATE / FRAME) for time in (start, end))
+    spectra = _spectra(clip.samples[first * FRAME : last * FRAME])
+    shares = np.cumsum(weights)[:-1] / sum(weights)
+    if len(spectra) < PAUSE_FRAMES * len(weights) or not len(active := _active_frames(spectra)):
+        return [float(start + share * (end - start)) for share in shares]
+    power = np.convolve(spectra.sum(axis=1), np.ones(PAUSE_FRAMES) / PAUSE_FRAMES, "same")
+    levels = 10 * np.log10(np.maximum(power, 1e-5 * power.max()))
+    times, pauses = np.arange(len(power)) * FRAME / SAMPLE_RATE, list[float]()
+    expected = times[active[(shares * len(active)).astype(int)]]
+    # A part keeps at least the middle of its expected time, so that none is empty.
+    middles = (np.array([0, *expected]) + np.array([*expected, times[-1]])) / 2
+    for time, (low, high) in zip(expected, pairwise(middles), strict=True):
+        costs = np.where((times > low) & (times <= high), levels, np.inf)
+        pauses.append(start + float(times[(costs + DB_PER_SECOND * abs(times - time)).argmin()]))
+    return pauses
 
 
 def _spectra(sound: Samples) -> NDArray[np.float64]:

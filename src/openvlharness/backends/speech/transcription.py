@@ -8,6 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Protocol
@@ -17,17 +18,20 @@ from openvlharness.backends.pretrained import (
     load_pretrained_strict,
     release_freed_memory,
 )
-from openvlharness.backends.speech.activity import SpeechClip, find_speech
+from openvlharness.backends.speech.activity import SpeechClip, find_pauses, find_speech
 from openvlharness.base.errors import InputError, UnavailableError
 from openvlharness.base.http import FileUpload, HttpClient, HttpEndpoint, HttpResponse
 from openvlharness.base.text import parse_json_leniently
 from openvlharness.context import Context
+from openvlharness.documents.sentences import sentence_spans
 from openvlharness.media.sound import (
     SAMPLE_RATE,
+    SUBTITLE_LINE_CHARACTERS,
     SoundTrack,
     SpeechTranscript,
     SpokenSegment,
     encode_wav,
+    split_evenly,
 )
 from openvlharness.models.server_errors import classify_error
 from openvlharness.models.weights import WeightsManager
@@ -41,6 +45,8 @@ MAX_NO_SPEECH_PROBABILITY = 0.6
 MAX_COMPRESSION_RATIO = 2.4  # text that compresses better is a loop
 MAX_TOKENS_PER_SECOND = 14
 TIMESTAMP_SECONDS = 0.02
+MAX_SEGMENT_CHARACTERS = 2 * SUBTITLE_LINE_CHARACTERS
+LETTERS_PER_DIGIT = 4  # a digit takes about as long to say
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class ClipTranscriber:
 
     @property
     def cache_key(self) -> object:
-        return self.recognizer.name, self.recognizer.language
+        return self.recognizer.name, self.recognizer.language, MAX_SEGMENT_CHARACTERS
 
     async def transcribe(self, sound: SoundTrack, context: Context) -> SpeechTranscript:
         problems, segments, languages = list[str](), list[SpokenSegment](), Counter[str]()
@@ -85,10 +91,7 @@ class ClipTranscriber:
                 context.record(ProgressUpdated(f"{task}, at {clip.start:.0f} s", finished=True))
                 languages[heard.language] += len(heard.segments)
                 for each in heard.segments:
-                    start, end = (clip.start + min(t, clip.seconds) for t in (each.start, each.end))
-                    text = " ".join(each.text.split())
-                    if any(map(str.isalnum, text)):
-                        segments.append(SpokenSegment(round(start, 2), round(end, 2), text))
+                    segments += split_segment(each, clip)
         finally:
             release_freed_memory()
         for problem in problems:
@@ -99,6 +102,24 @@ class ClipTranscriber:
             )
         language = max(+languages, key=languages.__getitem__, default="")
         return SpeechTranscript(sound.name, tuple(segments), language, self.recognizer.name)
+
+
+def split_segment(segment: SpokenSegment, clip: SpeechClip) -> list[SpokenSegment]:
+    """Split a clip's segment into sentences that fit a subtitle, timed from the recording's start.
+
+    A recognizer times only whole segments, so the times between the parts are those of pauses.
+    """
+    text = " ".join(segment.text.split())
+    sentences = (text[start:end].strip() for start, end in sentence_spans(text))
+    parts = [part for each in sentences for part in split_evenly(each, MAX_SEGMENT_CHARACTERS)]
+    if not (parts := [part for part in parts if any(map(str.isalnum, part))]):
+        return []
+    start, end = (min(time, clip.seconds) for time in (segment.start, segment.end))
+    weights = [sum(LETTERS_PER_DIGIT if c.isdigit() else 1 for c in part) for part in parts]
+    times = [
+        round(clip.start + t, 2) for t in (start, *find_pauses(clip, start, end, weights), end)
+    ]
+    return [SpokenSegment(*span, part) for span, part in zip(pairwise(times), parts, strict=True)]
 
 
 class WhisperRecognizer:
