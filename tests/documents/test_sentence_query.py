@@ -58,6 +58,7 @@ def solve(question, text):
             'It is let by Ana Ruiz (the "Landlord") to Bo Li (the "Tenant").',
             "Ana Ruiz",
         ),
+        ("Who is the agent?", "The agent is Bo Li. The agent may change the locks.", "Bo Li"),
         ("Who signed it?", "Signed by Dr. Helen Okafor.", "Dr. Helen Okafor"),
         ("What is the door code?", "The door code is 7419.", "7419"),
         ("What is the claim number?", "Your claim number is CL-48213.", "CL-48213"),
@@ -187,6 +188,7 @@ def test_a_later_change_replaces_a_value_or_puts_it_in_doubt(more, text, basis):
         ("What is the rent?", "In 2019 the rent rose to $800. The rent is $900.", "$900"),
         ("What is the rent?", "The rent is $900 and the deposit is now $1,800.", "$900"),
         ("What was the rent?", "The rent was $800. It is now $900.", "$800"),
+        ("Who is the agent?", "The agent is Bo Li. The new agent is Ana Ruiz.", "Ana Ruiz"),
         ("When is the fair?", "The fair is on 3 May. It was moved to 10 May.", "10 May"),
     ],
 )

@@ -13,6 +13,8 @@ from openvlharness.documents.sentences import QuotableSentence
 from openvlharness.documents.text_query import UNLABELLED, find_other_name
 from openvlharness.trajectory.sources import DerivedAnswer, Source
 
+MAX_VALUE_WORDS = 12
+
 REVOCATION = re.compile(
     r"(?i)\b(?:abolished|revoked|repealed|rescinded|withdrawn|discontinued|superseded|no longer"
     r"|(?:is|are) now|(?:was|were|been) (?:\w+ )?(?:waived|removed|dropped|scrapped|cancell?ed"
@@ -49,10 +51,10 @@ def check_changes(
 
     If a later sentence plainly gives the new value, that is the answer, and is unchecked too.
     """
-    if not (answer.text and answer.sources):
+    if not (answer.sources and 0 < len(answer.text.split()) <= MAX_VALUE_WORDS):
         return answer
     cited, stated = answer.sources[0], answer.text
-    kinds = {value.kind for value in find_values(stated)}
+    kinds = set() if stated in ("Yes", "No") else {value.kind for value in find_values(stated)}
     terms = set(query_terms(question)) - FILLER_TERMS
     subject = f"{question} {(cited.quote or '').partition(stated)[0]}"
     at = next((i for i, each in enumerate(sentences) if each.source == cited), None)
@@ -69,7 +71,8 @@ def check_changes(
         is_tied = index == at or (index - 1 == at and REFERS_BACK.match(text))
         has_subject = is_tied or (terms and terms <= set(search_terms(text)))
         is_revoked = has_subject and REVOCATION.search(text)
-        if not (is_revoked or (values and (has_subject or _names_part(question, terms, text)))):
+        has_rival = new or any(value.kind != "name" for value in values)  # any capital is a name
+        if not (is_revoked or (has_rival and (has_subject or _names_part(question, terms, text)))):
             continue
         is_later = _is_later(sentence.source, cited, at is None or index >= at)
         if new and is_only_subject and is_later and _is_settled(question, text, new):
