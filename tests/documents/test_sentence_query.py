@@ -27,6 +27,7 @@ def solve(question, text):
         ("What is the late fee?", "If you pay late, a late charge of $29 applies.", "$29"),
         ("What is the fine?", "Parking there carries a $75 fine.", "$75"),
         ("What is the interest rate?", "Arrears bear interest of 2% a month.", "2% a month"),
+        ("What is the interest rate?", "Debts bear interest of 9% per year.", "9% per year"),
         ("What is the commission rate?", "Commission is charged at 12%.", "12%"),
         ("What is the limit?", "The limit is up to 20 kg.", "up to 20 kg"),
         (
@@ -100,6 +101,7 @@ def test_a_tied_value_is_quoted(question, text, value):
         ("What is the notice period?", "During probation the notice period is one week."),
         ("What is the notice period?", "The notice period is one week during probation."),
         ("What is the interest rate?", "The account earned interest of $12."),
+        ("How long is the loan?", "The loan is 4% per month."),
         ("What is the interest rate?", "Tax on the interest is 20%."),
         ("What is the deposit?", "The deposit is refundable."),
         ("When does the lease end?", "The lease starts on 1 May 2025 and ends with notice."),

@@ -86,12 +86,13 @@ def _quantities(sentence: str) -> Iterator[StatedValue]:
     for quantity in find_quantities(sentence):
         start, end = quantity.start, quantity.end
         kind: StatedKind = "number"
-        if (period := PERIOD.search(sentence, start, end + 24)) and period.start() <= end:
+        is_share = quantity.unit and quantity.unit.dimension.startswith("share")
+        period = PERIOD.search(sentence, start, end + 24)
+        if period and period.start() <= end and not is_share:  # "4% per month" is no duration
             kind, end = "duration", max(end, period.end())
         if kind == "number" and not quantity.unit and NUMBERING.search(sentence, 0, end + 2):
             continue
         if quantity.unit and kind == "number":
-            is_share = quantity.unit.dimension == "share"
             kind = "money" if quantity.is_money else "percent" if is_share else "measure"
         if "(" in sentence[start - 1 : start] and ")" in sentence[start : end + 1]:
             # "thirty (30) days", or an accountant's negative
