@@ -144,6 +144,9 @@ def test_an_amount_is_no_rate():
     page = table_page("Item | Amount\nSaw | 65.00\nTax | 6.50\nTotal | 71.50")
     assert outcome("What is the tax?", page) == "6.50"
     assert outcome("What is the tax rate?", page) == "None"
+    hourly = "Item | Qty | Rate | Amount\nWork | 3 | $20.00 | $60.00\nSubtotal | | | $60.00\n"
+    page = table_page(f"{hourly}Sales tax | | | $6.00\nTotal | | | $66.00")
+    assert outcome("What is the tax rate?", page) == "None"
 
 
 @pytest.mark.parametrize(
@@ -153,7 +156,6 @@ def test_an_amount_is_no_rate():
         ("Item | %\nDuty | 2\nTax | 10", "10"),
         ("Item | Rate\nDuty | 2\nTax | 10", "10"),
         ("Item | Off % | Amount\nSaw | 5 | 65.00\nTax | | 6.50", "None"),
-        ("Item | Qty | Rate | Amount\nSaw | 1 | $65.00 | $65.00\nSales tax | | | $6.50", "None"),
     ],
 )
 def test_a_rate_is_a_percentage_or_is_called_one(rows, expected):

@@ -85,7 +85,7 @@ class LineItem:
     @property
     def quantity(self) -> Decimal:
         printed = find_amounts(self.parts["quantity"].text) if "quantity" in self.parts else []
-        return (printed[0].value if printed else 0) or Decimal(1)
+        return printed[0].value if printed and printed[0].value else Decimal(1)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.amount.text})"
