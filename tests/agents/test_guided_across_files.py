@@ -207,6 +207,11 @@ def test_whether_an_invoice_is_paid_follows_from_its_balance(ask, paid, text):
     assert (answer.text, answer.basis) == (text, "measured")
 
 
+def test_an_invoice_that_does_not_say_is_not_guessed_to_be_paid(ask, server):
+    answer = ask("Is it paid?", {"glass": INVOICES["glass"]})
+    assert (answer.text, server.requests) == ("Not found in the text", [])
+
+
 def test_part_of_the_input_gives_no_measured_result(ask, tmp_path):
     files = RECEIPTS | {"cafe": [CAFE, BOOKS]}
     assert "only some of its pages" in ask(TOTAL, files, pages="1").explanation

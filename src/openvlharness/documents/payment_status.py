@@ -11,6 +11,7 @@ from openvlharness.documents.receipts import PrintedDocument
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
+NO_SIGN = "No balance due or PAID mark is printed"
 PAID_FIELD = re.compile(
     r"(?:is |was )?(?:invoice |bill )?(?:is |fully )?(?:paid|settled)(?: in full)?"
 )
@@ -28,9 +29,9 @@ PAYMENT_MARK = re.compile(
 
 def answer_whether_paid(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
     """Answer "Has this invoice been paid?", or decline."""
-    if not PAID_QUESTION.fullmatch(question):
+    if not (PAID_QUESTION.fullmatch(question) and (document := PrintedDocument(pages)).is_receipt):
         return None
-    return is_paid(document) if (document := PrintedDocument(pages)).is_receipt else None
+    return is_paid(document) or DerivedAnswer("Not found in the text", "unchecked", (), NO_SIGN)
 
 
 def is_paid(document: PrintedDocument) -> DerivedAnswer | None:

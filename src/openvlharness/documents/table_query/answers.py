@@ -115,6 +115,8 @@ class _AnswerWriter:
         found = "; ".join(dict.fromkeys(value.description for value in self.values[:4]))
         steps = ", then ".join(evaluator.steps)
         found += "; …" * (len(self.values) > 4)
+        if not data.is_chart and len(self.cells) == 1 and text not in found:
+            found += f"; that row's {data.headings[self.cells[0][1]] or 'label'} is {text}"
         where = "chart" if data.is_chart else "table"
         explanation = (
             f"From the {where}: {': '.join(filter(None, [steps, found]))}.{self.scale_note}"
