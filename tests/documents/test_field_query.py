@@ -196,6 +196,16 @@ def test_a_rate_is_a_percentage_and_never_the_amount(lines, expected):
     assert ask(invoice(*lines, "Total|$108.00"), "What is the tax rate?") == expected
 
 
+def test_another_taxs_rate_is_not_quoted():
+    page = invoice("VAT|$20.00", "Withholding tax 5%|-$5.00", "Total|$115.00")
+    assert ask(page, "What is the VAT rate?") == ("5%", "unchecked")
+
+
+def test_an_amount_that_may_be_called_a_rate_is_not_missing():
+    page = invoice("Shipping|$15.00", "Total|$115.00")
+    assert ask(page, "What is the shipping rate?") == ("$15.00", "unchecked")
+
+
 def test_a_rate_that_has_its_own_label_may_be_money():
     assert ask(invoice("Hourly rate: $45.00"), "What is the hourly rate?") == ("$45.00", "quoted")
 

@@ -62,6 +62,11 @@ def test_sections_may_stand_side_by_side():
     assert ask(page, "What is the city?")[1] == "unchecked"
 
 
+def test_who_fills_in_a_section_is_not_whom_it_is_about():
+    page = drawn("Job form", "To be completed by employer", "Name: Ann Lee", "City: Leeds").page()
+    assert ask(page, "What is the employer's name?") != ("Ann Lee", "quoted")
+
+
 def test_white_space_ends_a_section():
     form = drawn("Order slip", "Delivery", "City: Bergen")
     form.text(30, 400, "Date: 3 May 2024")

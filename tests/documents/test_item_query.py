@@ -61,6 +61,12 @@ def test_one_of_two_equal_lines_may_be_cancelled():
     assert ask("How many rice did I buy?", till).text == "1"
 
 
+def test_an_old_balance_and_an_uncharged_line_are_no_purchases():
+    bill = "Kite LLC\nPrevious balance|90.00\nRepair|50.00\nPump|0.00\nTotal|140.00"
+    assert ask("What is the most expensive item?", bill).text == "Repair"
+    assert ask("Did I buy a pump?", bill).text == "No"
+
+
 def test_only_a_purchase_can_be_unlisted():
     items = ReceiptItems(printed(TILL))
     questions = "Did I buy soap?", "Is there a logo?", "How much was the saving?"

@@ -164,6 +164,8 @@ def test_a_value_that_another_sentence_withdraws_is_not_quoted(more, basis):
         ),
         ("The parking fee was raised from $40 to $45.", "$45", "unchecked"),
         ("It rose to $45. In 2024 the parking fee was cut to $42.", "$42", "unchecked"),
+        ("For students, the parking fee is reduced to $20.", "$40", "unchecked"),
+        ("In 2019, the parking fee rose to $35.", "$40", "unchecked"),
         ("It rises by $5.", "$40", "unchecked"),
         ("It rises to $45 if you pay late.", "$40", "unchecked"),
         ("It falls to $20 for students.", "$40", "unchecked"),
@@ -180,6 +182,10 @@ def test_a_value_that_another_sentence_withdraws_is_not_quoted(more, basis):
 def test_a_later_change_replaces_a_value_or_puts_it_in_doubt(more, text, basis):
     answer = solve("What is the parking fee?", f"The parking fee is $40. {more}")
     assert (answer.text, answer.basis) == (text, basis)
+
+
+def test_a_share_is_no_rate():
+    assert solve("What is the interest rate?", "She has an interest of 25% in the firm.") is None
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from openvlharness.documents.boxes import X, contains, gap, row_offset
 from openvlharness.documents.checkbox_query import answer_from_checkboxes, without_state
 from openvlharness.documents.field_question import FieldQuestion, LabelMatch
 from openvlharness.documents.fields import FieldReading, FormLayout
-from openvlharness.documents.form_rates import answer_rate
+from openvlharness.documents.form_rates import RATED_AMOUNTS, answer_rate
 from openvlharness.documents.form_sections import full_names, is_other_persons
 from openvlharness.documents.labels import (
     bare_label,
@@ -26,7 +26,7 @@ from openvlharness.documents.labels import (
     word_list,
 )
 from openvlharness.documents.printed_values import find_amounts
-from openvlharness.documents.receipt_terms import asks_for_price, item_part
+from openvlharness.documents.receipt_terms import amount_role, asks_for_price, item_part
 from openvlharness.documents.table_lines import cell_kind
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage, DocumentTable
@@ -55,6 +55,7 @@ EMPTY_FIELDS = re.compile(
 )
 NAMES_FIELD = re.compile(r"(?:what|which) (?:is|was) (?:the|their|his|her|my) |(?!wh|how)")
 NEGATION = re.compile(r"\b(?:not|no|non|never)\b|n't", re.IGNORECASE)
+FILLED_IN_BY = re.compile(r"(?i)\b(?:completed|filled (?:in|out)) by\b|\buse only\b")
 BARE_COUNT = re.compile(r"[xX×]? ?\d[\d.,]* ?[^\W\d]*\.?")  # "40", "2 x" or "1.5 hrs"
 IS_FILLED = re.compile(
     r"(?:is|was|has) (.+?) (?:been |left )?(?:(filled(?: in| out)?)|empty|blank)"
@@ -197,7 +198,7 @@ def _match_in_section(
     asked: FieldQuestion, label: str, section: str, match: LabelMatch, context: frozenset[str]
 ) -> LabelMatch:
     """Revise a label's match, so that "Phone" under "Next of kin" is the next of kin's phone."""
-    heading = content_terms(section)
+    heading = [] if FILLED_IN_BY.search(section) else content_terms(section)
     if asked.quote:
         return asked.match(label, context.union(heading)) if asked.conditions else match
     if named := [word for word in asked.words if term(word) in heading]:
@@ -240,7 +241,9 @@ def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
         is_wrong_kind |= may_be_heading and cell_kind(value.text) == "year"
     if not match.exact:
         rates = word_list("rates").intersection(asked.terms).difference(content_terms(label.text))
-        is_wrong_kind = is_wrong_kind or bool(rates and value and "%" not in value.text)
+        # The "wage rate" is an amount, but the "tax rate" is not.
+        is_percent = rates - {term("rate")} or (rates and amount_role(label.text) in RATED_AMOUNTS)
+        is_wrong_kind = is_wrong_kind or bool(is_percent and value and "%" not in value.text)
         return None if value is None or heads_column or is_wrong_kind else candidate
     if is_wrong_kind:
         candidate = replace(candidate, match=replace(match, score=match.score - 0.1))

@@ -19,7 +19,7 @@ RATE_IN_LABEL = (
     re.compile(rf"(?:^|\t){_NAME}[\s(@:]*{_RATE}{_THEN_AMOUNT}"),
     re.compile(rf"(?:^|\t){_RATE} {_NAME}{_THEN_AMOUNT}"),
 )
-RATED_AMOUNTS = ("tax", "discount", "tip")  # the "shipping rate" is an amount itself
+RATED_AMOUNTS = ("tax", "discount", "tip", "charge")  # the "shipping rate" is an amount itself
 
 
 def answer_rate(
@@ -36,16 +36,18 @@ def answer_rate(
     role = standard.key if standard and standard.key in RATED_AMOUNTS else None
     lines = [line for page in pages for line in printed_lines(page)]
     rates = {
-        found["rate"].replace(" ", ""): line.source()
+        found["rate"].replace(" ", ""): (found["name"], line.source())
         for line in lines
         for pattern in RATE_IN_LABEL
         for found in pattern.finditer(line.text)
         if rest.match(found["name"]).exact or amount_role(found["name"]) == role
     }
-    text, sources = ", ".join(rates), tuple(rates.values())
+    text, sources = ", ".join(rates), tuple(source for _, source in rates.values())
     if len(rates) > 1:
         return DerivedAnswer(text, "unchecked", sources, "Several rates are printed")
-    if rates:
+    for name, _ in rates.values():
+        if not (rest.match(name).exact or standard_field(name.lower())):  # as "Withholding tax"
+            return DerivedAnswer(text, "unchecked", sources, f'It is the rate of "{name}"')
         return DerivedAnswer(text, "quoted", sources, "It is the rate in the amount's label")
     if not complete or any(page.unreadable or "%" in page.text for page in pages):
         return None

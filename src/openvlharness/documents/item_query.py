@@ -105,7 +105,8 @@ class ReceiptItems:
         self._voids = _find_voids(self._lines)
         voided = {*self._voids, *self._voids.values()}
         self._items = [line for line in self._lines if line not in voided]
-        self._bought = [item for item in self._items if item.value > 0]
+        priced = (item for item in self._items if item.value > 0)
+        self._bought = [item for item in priced if not find_term("carried_over", item.name)]
         self.names = list(dict.fromkeys(item.name for item in self._bought))
 
     def answer(self, query: ItemQuery) -> DerivedAnswer | None:
@@ -173,6 +174,9 @@ class ReceiptItems:
 
     def _answer_about(self, kind: ItemQueryKind, items: Sequence[LineItem]) -> DerivedAnswer:
         first, lines, sources = items[0], " and ".join(map(str, items)), _sources(items)
+        if kind in ("presence", "quantity") and not any(item in self._bought for item in items):
+            text = "No" if kind == "presence" else "0"
+            return DerivedAnswer(text, "unchecked", sources, f"Nothing is charged for {lines}")
         if kind == "presence":
             return self._checked("Yes", "quoted", items, f"It lists {lines}.")
         if kind == "unit_price":

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from openvlharness.documents.printed_values import COLUMN_BREAK, fold
+from openvlharness.documents.receipt_terms import find_term
 from openvlharness.documents.receipt_totals import find_total
 from openvlharness.documents.receipts import PrintedDocument
 from openvlharness.media.document import DocumentPage
@@ -20,6 +21,12 @@ PAID_QUESTION = re.compile(
     r" (?:paid|settled)(?: yet| in full| already)?\W*",
     re.IGNORECASE,
 )
+PAYMENT_NOTE = re.compile(
+    r"^\W*paid (?:by|with|via)\b(?!.*\d[.,]\d\d)|\b(?:was|been) (?:paid|settled) in full\b"
+    r"|\b(?:invoice|bill) (?:was|has been) (?:paid|settled)\b",
+    re.IGNORECASE,
+)
+CONDITION = re.compile(r"\b(?:until|if|once|unless|when|not)\b", re.IGNORECASE)
 PAYMENT_MARK = re.compile(
     r"[ *]*(?P<status>(?:payment )?status\W*)?"
     r"(?:(?P<open>unpaid|not paid|overdue|part(?:ial)?ly paid)"
@@ -47,6 +54,12 @@ def is_paid(document: PrintedDocument) -> DerivedAnswer | None:
         sources = tuple(source for _, source in signs)
         printed = " and ".join(f'"{source.quote}"' for source in sources)
         is_sure = len({paid for paid, _ in signs}) == 1 and not document.has_several_receipts
+        # A balance that was due when it was printed is outdated by a note of the payment.
+        notes = [line for line in document.lines if PAYMENT_NOTE.search(line.text)]
+        notes = [line for line in notes if not CONDITION.search(line.text)]
+        if notes and not signs[0][0]:
+            why = f'It says "{notes[0].source().quote}", but also {printed}'
+            return DerivedAnswer("Yes", "unchecked", (notes[0].source(), *sources), why)
         basis: Basis = "measured" if is_sure else "unchecked"
         return DerivedAnswer("Yes" if signs[0][0] else "No", basis, sources, f"It says {printed}")
     total = find_total(amounts)
@@ -65,5 +78,9 @@ def _marks(document: PrintedDocument) -> Iterator[tuple[bool, Source]]:
             continue
         for cell in cells:
             mark = PAYMENT_MARK.fullmatch(fold(cell))
-            if mark and (cell.isupper() or mark["status"] or len(cells) == 1):
+            # In "Deposit | PAID" it is a value, and a bare "Paid" may label an empty field.
+            is_alone = all(each is cell or find_term("documents", each) for each in cells)
+            is_stamp = cell.isupper() or fold(cell).strip(" :") != "paid"
+            has_status = cells[0] is not cell and "status" in cells[0].lower()
+            if mark and (mark["status"] or has_status or (is_alone and is_stamp)):
                 yield not mark["open"], line.source()

@@ -96,6 +96,7 @@ tax_summary: (gst|tax|vat|sst) (summ|analysis|breakdown|code)|^\W*summary
 tax_columns: ^(?=.*\b(netto?|ht|base)\b)(?=.*\b(mwst|steuer|vat|tax|tva|iva|btw)\b)
 # A payment that an invoice records, as opposed to what was tendered at a till.
 recorded_payment: \bpaid\b|payments?\b|received|deposit
+carried_over: (previous|prior|opening|outstanding) bal|^balance|(brought|carried) (forward|over)|\b[bc]/f\b|arrears|past due
 void: \bvoid|cancel|storno|annul|\breturn|refund
 paid_in_full: paid in full|^\W*paid\W*$|status\W*paid
 refund: ^\W*(refund|return|credit (note|memo)|gutschrift|avoir)( receipt| slip)?\W*$|total refund|refund (total|amount)|amount refunded

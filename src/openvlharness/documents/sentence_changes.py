@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date
 
+from openvlharness.base.quantities import find_quantities
 from openvlharness.documents.passages import query_terms, search_terms
 from openvlharness.documents.sentence_values import FILLER_TERMS, StatedValue, find_values
 from openvlharness.documents.sentences import QuotableSentence
@@ -39,6 +40,8 @@ UNSETTLED = re.compile(
     r"|next|propos\w+|request\w+|reject\w+|example)\b"
 )
 LIMITED_TO = re.compile(r" (?:for|in|on|at|with) (?!.{0,15}\d|effect)")  # "$40 for managers"
+RISE = re.compile(r"(?i)\b(?:ris(?:es?|en)|rose|(?:rais|increas)(?:es?|ed))\b")
+FALL = re.compile(r"(?i)\b(?:falls?|fell|fallen|cuts?|(?:reduc|decreas)(?:es?|ed)|lowered)\b")
 OPENING = re.compile(r"^(?:\S+ ){0,4}\S+, (?!which)")  # "Since May, ..."
 REFERS_BACK = re.compile(r"(?i)(?:[^,]{1,30}, )?(?:this|that|these|it|they|make that)\b")
 ASKS_ABOUT_THE_PAST = re.compile(r"(?i)\b(?:was|were|did|old|original|previous|former|before)\b|\d")
@@ -75,6 +78,7 @@ def check_changes(
         if not (is_revoked or (has_rival and (has_subject or _names_part(question, terms, text)))):
             continue
         is_later = _is_later(sentence.source, cited, at is None or index >= at)
+        is_later = is_later and not (new and _is_earlier_step(answer.text, text, new))
         if new and is_only_subject and is_later and _is_settled(question, text, new):
             sources = tuple(dict.fromkeys((sentence.source, *answer.sources)))
             doubt = f"A later sentence seems to change it from {stated}"
@@ -109,9 +113,18 @@ def _is_later(place: Source, cited: Source, follows: bool) -> bool:
     return place.file == cited.file and (follows if pages[0] == pages[1] else pages[0] > pages[1])
 
 
+def _is_earlier_step(stated: str, text: str, value: StatedValue) -> bool:
+    """Whether a change cannot start from the stated value, as a rise from $900 to $850 cannot."""
+    old, new = find_quantities(stated), find_quantities(text[value.start : value.end])
+    if not (old and new) or (converted := new[0].to(old[0].unit)) is None:
+        return False
+    return bool((RISE if converted < old[0].value else FALL).search(text))
+
+
 def _is_settled(question: str, text: str, value: StatedValue) -> bool:
     """Whether a change holds today and for all, and the question is about today."""
     years = re.findall(r"\b20\d\d\b", text[: value.start] + text[value.end :])
     if any(int(year) > date.today().year for year in years) or ASKS_ABOUT_THE_PAST.search(question):
         return False
-    return not (UNSETTLED.search(text) or LIMITED_TO.match(text, value.end))
+    is_limited = LIMITED_TO.match(text, value.end) or LIMITED_TO.match(f" {text.lower()}")
+    return not (is_limited or UNSETTLED.search(text))

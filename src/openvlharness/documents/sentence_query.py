@@ -218,9 +218,11 @@ def _candidates(query: ValueQuery, sentence: QuotableSentence) -> Iterator[_Cand
     text = sentence.text
     lacking = query.terms - {"period", *search_terms(text)}
     if lacking and lacking <= PERCENT_TERMS and lacking < query.terms:
-        # "Interest of 4%" is an interest rate.
+        # "Interest of 4%" is an interest rate, but "an interest of 25% in the firm" is a share.
         named = _candidates(replace(query, terms=query.terms - lacking), sentence)
-        yield from (each for each in named if _is_percent(each.text))
+        yield from (
+            each for each in named if _is_percent(each.text) and f"{each.text} in " not in text
+        )
         return
     implied_kinds = {kind for kind, terms in IMPLIED_TERMS.items() if lacking <= terms}
     if not (implied_kinds and query.is_covered_by(text)):
