@@ -239,12 +239,13 @@ class _AnswerWriter:
 
     def _with_scale(self, text: str, value: TableValue) -> str:
         """Write 35 under "Rent (£000)" as "£35 thousand"."""
-        scale, *others = {find_scale(self.data, *cell) for cell in value.cells}
+        scales = [find_scale(self.data, *cell) for cell in value.cells]
+        scale, *others = set(scales)
         if others:
             self.doubts.append("its numbers have different scales")
         if others or not scale or value.form not in ("cell", "amount"):
             return text
-        if not scale.is_certain:
+        if not all(each and each.is_certain for each in scales):
             self.scale_note = f" Its caption gives amounts in {scale.word}s."
             return text
         self.scale_note = f" It is in {scale.word}s."

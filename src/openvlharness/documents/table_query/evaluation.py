@@ -185,7 +185,7 @@ class QueryEvaluator:
         bounds = [bound for bound, _ in self.numbers(self.evaluate(condition.bound))]
         if not pairs or not bounds:
             raise UnsupportedQuery
-        if isinstance(condition.bound, Decimal):
+        if len(bounds) == 1 and not bounds[0].cells:  # a number from the question
             bounds = [self._in_printed_scale(bounds[0], [compared for _, compared in pairs])]
         target = bounds[0].description if len(bounds) == 1 else "the other in its row or column"
         subject = pairs[0][1].description if len(pairs) == 1 else f"{len(pairs)} values"
@@ -213,6 +213,8 @@ class QueryEvaluator:
             return bound
         largest = max(abs(value.value) for value in values)
         if bound.value**2 > largest**2 * scale.factor:
+            if not scale.is_certain:
+                self.doubts.append(f"its numbers may or may not be in {scale.word}s")
             return replace(bound, number=bound.value / scale.factor)
         if abs(bound.value) >= scale.factor > self.data.scale:
             self.doubts.append(f"{bound.description} may or may not be in {scale.word}s")

@@ -40,17 +40,25 @@ place_headings: city town location place address country state region venue room
 date_headings: date day month year time period financial fiscal transaction posting invoice order
 # What the heading of each kind of column contains.
 headings:
-  running: balance(?! due)|bal|cumulative|cum|running|ytd|to date|odometer|reading|stock level
+  running: balance(?! due)|bal|cumulative|cum|running|ytd|to date|odometer|meter reading|stock level
   rate: rates?|per|each|unit (price|cost)|(?<=\w/)\w{1,5}|average|avg|mean|median|ratio|temperature
   outgoing: (paid|money|cash) out|^out$|debits?|withdrawals?|withdrawn|outgoings?|spent
   incoming: (paid|money|cash) in|^in$|credits?|deposits?|incomings?|received
   amount: ^(amount|cost)
+  invoice: ^(invoice|bill)( no| number| ref)?(?=\W*$)
+  start_or_end: starts?|begins?|ends?|finish\w*|from|to|until
+  stop: ^(station|stop|calling)
   departure: dep|depart\w*|leaves
   arrival: arr|arriv\w*
   origin: origin|^from
   destination: destination|^to
-# The words that ask for the last value of a running total, and for the first.
-closing_words: closing current final ending end last latest remaining total account
+# How the name of an amount ends if a caption's "in millions" is sure to apply to it.
+scaled_amounts: >-
+  revenue revenues sales turnover income profit profits loss losses costs expenses expenditure
+  fees tax taxes assets liabilities equity debt cash ebit ebitda budget
+# The words that ask for a running total's last value, for its value today, and for its first.
+closing_words: closing final ending end last
+current_words: current latest remaining total account
 opening_words: opening starting start initial beginning
 # What the rows of a timetable may be, and the verbs that a question about them may use.
 events: train bus coach tram ferry flight service trip journey session class talk meeting appointment
