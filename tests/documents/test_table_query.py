@@ -238,3 +238,10 @@ def test_a_year_does_not_get_the_captions_scale():
 def test_arithmetic_on_the_questions_own_numbers_is_declined():
     page = table_page("|\nNorth | 67\nSouth | 40", "bar")
     assert outcome("What is the difference between 12 and 30?", page) == "None"
+
+
+def test_a_number_with_a_scale_is_compared_only_with_cells_that_surely_have_the_captions():
+    rows = "Item | 2023 | 2024\nRevenue | $120 | $140\nEmployees | 450 | 480"
+    page = table_page(rows, "table", "Results (in millions)")
+    assert outcome("Was revenue in 2024 over 100 million?", page) == "Yes"
+    assert outcome("Were employees in 2024 over 1 million?", page) == "None"

@@ -31,6 +31,7 @@ from openvlharness.trajectory.sources import Basis, DerivedAnswer
 
 NAME_PART = re.compile(r"\b(?:first|last) name\b", re.IGNORECASE)
 MAX_QUESTION_CHARS = 400
+SCALED_NUMBER = re.compile(r"(?<!\bin )\b(?:thousand|[mb]illion)\b", re.IGNORECASE)
 MAX_SOURCES = 24
 MAX_RELATIVE_TOLERANCE = Decimal("0.1")
 
@@ -83,7 +84,7 @@ def _answer_from(question: str, data: TableData, is_alone: bool) -> _TableAnswer
             query = QuestionParser(question, tokens, data).parse()
             if query.doubts and not is_alone:
                 return None
-            answer = (writer := _AnswerWriter(query, data)).answer()
+            answer = (writer := _AnswerWriter(question, query, data)).answer()
             named_words = sum(len(token.text.split()) for token in labels)
             return _TableAnswer(answer, named_words, data.is_chart or not writer.doubts)
     return None
@@ -92,8 +93,10 @@ def _answer_from(question: str, data: TableData, is_alone: bool) -> _TableAnswer
 class _AnswerWriter:
     """Runs a query, and gives its result a text, a basis, sources and an explanation."""
 
-    def __init__(self, query: TableQuery, data: TableData) -> None:
+    def __init__(self, question: str, query: TableQuery, data: TableData) -> None:
         self.query, self.data, self.evaluator = query, data, QueryEvaluator(data)
+        self.has_scaled_number = data.scale > 1 and bool(SCALED_NUMBER.search(question))
+        """Whether a number in the question, as "2 million", was converted to the table's scale."""
         self.values: list[TableValue] = []
         self.cells: list[tuple[int, int]] = []
         """The cells that hold the answer, if they are not those of `values`."""
@@ -107,6 +110,8 @@ class _AnswerWriter:
         cells = list(dict.fromkeys(cells or evaluator.used))[:MAX_SOURCES]
         doubts = self.doubts
         doubts += evaluator.doubts
+        if self.has_scaled_number and not all(map(self._has_sure_scale, evaluator.used)):
+            doubts.append("the caption's scale may not apply to these cells")
         if evaluator.needs_all_rows and not data.table.complete:
             doubts.append("some of it may not have been read")
         is_lookup = query.ask in ("value", "label") and not evaluator.steps
@@ -236,6 +241,12 @@ class _AnswerWriter:
             if len(texts) > 1:
                 raise UnsupportedQuery
         return ", ".join(texts)
+
+    def _has_sure_scale(self, cell: tuple[int, int]) -> bool:
+        if (quantity := self.data.quantities.get(cell)) is None or quantity.scale > 1:
+            return True
+        scale = find_scale(self.data, *cell)
+        return bool(scale and scale.is_certain)
 
     def _with_scale(self, text: str, value: TableValue) -> str:
         """Write 35 under "Rent (£000)" as "£35 thousand"."""
