@@ -154,6 +154,23 @@ def test_advice_is_shown_if_the_failure_arrives_before_its_question_has_ended(pr
     page.unroute_all(behavior="ignoreErrors")  # the page still polls, and is about to be closed
 
 
+def test_a_file_that_is_added_while_a_question_is_sent_stays_in_the_draft(provider, ui, visit):
+    page = visit(ui(provider("<answer>One</answer>", "<answer>Two</answer>")))
+    ask(page, "First?")
+    expect(page.locator(".headline")).to_have_text("One")
+    held = []
+    page.route("**/api/questions*", lambda route: held.append(route))
+    attach(page, name="sent.png")
+    with page.expect_request("**/api/questions*"):
+        ask(page, "Second?")
+    attach(page, name="next.png")
+    expect(page.locator(".attachment bdi")).to_have_text(["sent.png", "next.png"])
+    held[0].continue_()
+    expect(page.locator(".headline")).to_have_text(["One", "Two"])
+    expect(page.locator(".attachment bdi")).to_have_text(["next.png"])
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_each_failure_says_what_to_do_and_keeps_what_was_typed(provider, ui, visit):
     model = provider(Http(503, {"error": {"message": "overloaded"}}), "<answer>Two</answer>")
     server = ui(model, upload_limit=2**20)

@@ -63,6 +63,8 @@ def test_a_server_that_is_killed_in_a_question_loses_nothing(
             expect(page.locator(".headline")).to_have_text("Red")
             attach(page, file_bytes(draw_squares((90, 90), red=[(30, 30, 60, 60)])), "second.png")
             ask(page, "And in this one?")
+            expect(page.locator(".turn")).to_have_count(2)  # the first has three steps too
+            expect(page.locator(".attachment")).to_have_count(0)
             steps = page.locator(".turn:last-child .step .time")
             expect(steps).to_have_count(3)
             attach(page, file_bytes(draw_squares((70, 70))), "draft.png")

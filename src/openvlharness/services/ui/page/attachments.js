@@ -48,8 +48,9 @@ class AttachmentList {
     this.#render();
   }
 
-  clear() {
-    this.#items = [];
+  /** Removes the files that were sent. Any that were added in the meantime stay. */
+  removeUploads(ids) {
+    this.#items = this.#items.filter((item) => !ids.includes(item.upload?.id));
     this.#render();
   }
 
@@ -58,11 +59,11 @@ class AttachmentList {
     const wanted = [...this.#items];
     this.#errors = [];
     await uploadQueue;
-    for (const item of this.#items) if (!item.upload) this.#upload(item);
+    for (const item of wanted) if (!item.upload && this.#items.includes(item)) this.#upload(item);
     await uploadQueue;
     const failed = wanted.find((item) => item.error);
     if (failed) throw failed.error;
-    return this.#items.map((item) => item.upload.id);
+    return wanted.filter((item) => this.#items.includes(item)).map((item) => item.upload.id);
   }
 
   #upload(item) {

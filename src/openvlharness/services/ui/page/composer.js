@@ -170,7 +170,7 @@ class Composer {
       const reply = await apiPost("questions", { ...question, uploads, compare });
       if (key !== this.#draftKey) storeLocally(key, "");
       else if (this.#textarea.value === text) this.setText("");
-      files.clear();
+      files.removeUploads(uploads);
       if (chat) chat.onAsked();
       else location.hash = routeUrl("chat", { id: reply.chat });
     });

@@ -24,8 +24,9 @@ async function loadExtractView(query, signal) {
     if (files.isEmpty) return problem.show("Add some files first.");
     sendForm(form, problem, async () => {
       const body = { fields: fields.value, choice: composer.defaultChoice };
-      const { table } = await apiPost("tables", { ...body, uploads: await files.getUploadIds() });
-      files.clear();
+      const uploads = await files.getUploadIds();
+      const { table } = await apiPost("tables", { ...body, uploads });
+      files.removeUploads(uploads);
       location.hash = routeUrl("table", { id: table });
     });
   }
