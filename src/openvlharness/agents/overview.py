@@ -21,7 +21,7 @@ from openvlharness.media.image import Image
 from openvlharness.media.video import sample_evenly
 from openvlharness.models.types import ChatMessage, ImagePart, MessagePart, TruncatableText
 from openvlharness.tools.base import Evidence, InternalTool, Toolbox
-from openvlharness.tools.document_search import DocumentSearchTool, search_evidence, with_full_text
+from openvlharness.tools.document_search import DocumentSearchTool, search_evidence_with_text
 from openvlharness.trajectory.events import ToolCall
 
 FULL_SIZE_IMAGES = 8  # with more, they share the pixels of this many
@@ -71,7 +71,7 @@ async def outline_long_documents(message: ChatMessage, state: ConversationState)
         result = await tool.backend.search(images, query, context, BEST_PAGES)
         texts.update(result.texts)
         best.extend(hit.image for hit in result.hits)
-        return with_full_text(search_evidence(result, context), result, context)
+        return search_evidence_with_text(result, context)
 
     call = ToolCall("overview_search", tool.name, {"query": query})
     (result,) = await Toolbox([InternalTool(tool.name, search)]).run([call], state.context)

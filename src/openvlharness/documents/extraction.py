@@ -11,7 +11,7 @@ from openvlharness.base.dates import find_dates
 from openvlharness.base.text import one_line
 from openvlharness.documents.field_query import answer_from_fields
 from openvlharness.documents.labels import content_terms, word_list
-from openvlharness.documents.payment_status import NO_SIGN, PAID_FIELD, is_paid
+from openvlharness.documents.payment_status import NO_STATUS_PRINTED, PAID_FIELD, is_paid
 from openvlharness.documents.printed_values import PrintedLine, doubt, find_amounts, fold, squeeze
 from openvlharness.documents.receipt_terms import (
     FieldKind,
@@ -84,7 +84,7 @@ def find_field(field: WantedField, document: PrintedDocument) -> DerivedAnswer |
         if paid := is_paid(document):
             return _apply_description(paid, field, document)
         if field.nullable and not loose:
-            return DerivedAnswer("", "unchecked", (), NO_SIGN)
+            return DerivedAnswer("", "unchecked", (), NO_STATUS_PRINTED)
     return loose
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 from statistics import fmean
 from typing import Literal
 
@@ -78,6 +79,10 @@ class LineItem:
     def name(self) -> str:
         return self.parts["description"].text
 
+    @cached_property
+    def terms(self) -> set[str]:
+        return set(content_terms(self.name))
+
     @property
     def amount(self) -> DerivedAnswer:
         return self.parts["amount"]
@@ -114,10 +119,10 @@ class ReceiptItems:
         if not query.name:
             return self._answer_about_all(query.kind) if self._bought else None
         wanted = set(content_terms(query.name))
-        if not (named := [i for i in self._items if wanted <= set(content_terms(i.name))]):
+        if not (named := [i for i in self._items if wanted <= i.terms]):
             return self.answer_voided(query)
         answer = self._answer_about(query.kind, named)
-        if answer.basis != "unchecked" and wanted != set(content_terms(named[0].name)):
+        if answer.basis != "unchecked" and wanted != named[0].terms:
             return doubt(answer, f"It is from the line {named[0]}")
         return answer
 
@@ -125,7 +130,7 @@ class ReceiptItems:
         """Answer a question about an item that a later line cancels. Otherwise decline."""
         wanted = set(content_terms(query.name))
         for item, void in self._voids.items() if wanted else ():
-            if not wanted <= set(content_terms(item.name)):
+            if not wanted <= item.terms:
                 continue
             why, sources = f"{item} is cancelled by {void}", _sources([item, void])
             if others := [each for each in self._items if each.name == item.name]:
@@ -230,7 +235,7 @@ def _find_voids(lines: Sequence[LineItem]) -> dict[LineItem, LineItem]:
     voids: dict[LineItem, LineItem] = {}
     for at, void in enumerate(lines):
         same = [each for each in lines[:at] if each.value == -void.value > 0 and each not in voids]
-        named = [e for e in same if set(content_terms(e.name)) <= set(content_terms(void.name))]
+        named = [each for each in same if each.terms <= void.terms]
         if cancelled := named or (same if find_term("void", void.name) else []):
             voids[cancelled[-1]] = void
     return voids

@@ -12,7 +12,7 @@ from openvlharness.documents.receipts import PrintedDocument
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
-NO_SIGN = "No balance due or PAID mark is printed"
+NO_STATUS_PRINTED = "No balance due or PAID mark is printed"
 PAID_FIELD = re.compile(
     r"(?:is |was )?(?:invoice |bill )?(?:is |fully )?(?:paid|settled)(?: in full)?"
 )
@@ -38,7 +38,9 @@ def answer_whether_paid(question: str, pages: Sequence[DocumentPage]) -> Derived
     """Answer "Has this invoice been paid?", or decline."""
     if not (PAID_QUESTION.fullmatch(question) and (document := PrintedDocument(pages)).is_receipt):
         return None
-    return is_paid(document) or DerivedAnswer("Not found in the text", "unchecked", (), NO_SIGN)
+    return is_paid(document) or DerivedAnswer(
+        "Not found in the text", "unchecked", (), NO_STATUS_PRINTED
+    )
 
 
 def is_paid(document: PrintedDocument) -> DerivedAnswer | None:

@@ -45,7 +45,7 @@ class DocumentSearchTool(Capability):
         if not (images := context.memory.images.input_images):
             raise ToolError("there are no input pages or images to search")
         result = await self.backend.search(images, args.query, context, MAX_LISTED_PAGES)
-        return with_full_text(search_evidence(result, context), result, context)
+        return search_evidence_with_text(result, context)
 
 
 def search_evidence(result: PageSearchResult, context: Context) -> Evidence:
@@ -79,8 +79,9 @@ def search_evidence(result: PageSearchResult, context: Context) -> Evidence:
     )
 
 
-def with_full_text(evidence: Evidence, result: PageSearchResult, context: Context) -> Evidence:
-    """Add the text of every searched page as a value for code, unless it is in memory already."""
+def search_evidence_with_text(result: PageSearchResult, context: Context) -> Evidence:
+    """Return `search_evidence` with every page's text as a value for code, unless it is stored."""
+    evidence = search_evidence(result, context)
     full_text = {"pages": [_page_record(i, text.text, context) for i, text in result.texts.items()]}
     stored = (each.value for each in context.memory.values if each.name.startswith(FULL_TEXT_NAME))
     if full_text in stored:

@@ -68,7 +68,9 @@ class DocumentSolvers:
         if is_all:  # a receipt for the payment may be on any other page
             yield await asyncio.to_thread(answer_whether_paid, self.question, seen)
         asked = None if any(map(is_mostly_prose, seen)) else ItemQuery.parse(self.question)
-        items = await asyncio.to_thread(ReceiptItems, PrintedDocument(seen)) if asked else None
+        items = None
+        if asked:
+            items = await asyncio.to_thread(lambda: ReceiptItems(PrintedDocument(seen)))
         if asked and items and (voided := items.answer_voided(asked)):
             yield voided
             return  # the other solvers would quote the cancelled line

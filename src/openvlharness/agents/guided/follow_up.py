@@ -88,9 +88,10 @@ def resolve_follow_up(earlier: Sequence[str], question: str, *, has_media: bool 
 
 def _compare_files(earlier: Sequence[str], question: str) -> str | None:
     """Complete "Which is larger?" after the same field was asked for twice, once for each file."""
+    if not (comparison := COMPARISON.fullmatch(question.strip())):
+        return None
     fields = [asked["field"].lower() for asked in map(ASKED_FIELD.fullmatch, earlier) if asked]
-    comparison = COMPARISON.fullmatch(question.strip())
-    if not (comparison and fields and fields.count(fields[-1]) > 1):
+    if not (fields and fields.count(fields[-1]) > 1):
         return None
     return f"Which of the files has the {comparison['word']} {fields[-1]}?"
 
@@ -98,7 +99,11 @@ def _compare_files(earlier: Sequence[str], question: str) -> str | None:
 def _is_fragment(question: str) -> bool:
     """Whether a question is a follow-up that could not be completed, and so completes no other."""
     elliptical = ELLIPSIS.fullmatch(Sentence.parse(question).text)
-    return bool(elliptical and not re.match(word_pattern("question_opening"), elliptical[1], re.I))
+    return bool(elliptical and not _starts_like_question(elliptical[1]))
+
+
+def _starts_like_question(text: str) -> bool:
+    return bool(re.match(word_pattern("question_opening"), text, re.IGNORECASE))
 
 
 def _expand(previous: str, question: str) -> str | None:
@@ -118,7 +123,7 @@ def _expand(previous: str, question: str) -> str | None:
     )
     core = before.core if is_repeat else _replace_pronoun(before.core, after.core)
     if elliptical and not core:
-        is_whole = re.match(word_pattern("question_opening"), after.core, re.IGNORECASE)
+        is_whole = _starts_like_question(after.core)
         core = None if is_whole else _replace_part(before.core, after.core)
         if not core and ASKED_FIELD.fullmatch(before.core) and THE_FIELD.fullmatch(after.core):
             core = f"What is {after.core}"

@@ -108,12 +108,11 @@ class _AnswerWriter:
         text = self._text()
         cells = [*self.cells, *(cell for value in self.values for cell in value.cells)]
         cells = list(dict.fromkeys(cells or evaluator.used))[:MAX_SOURCES]
-        doubts = self.doubts
-        doubts += evaluator.doubts
+        self.doubts += evaluator.doubts
         if self.has_scaled_number and not all(map(self._has_sure_scale, evaluator.used)):
-            doubts.append("the caption's scale may not apply to these cells")
+            self.doubts.append("the caption's scale may not apply to these cells")
         if evaluator.needs_all_rows and not data.table.complete:
-            doubts.append("some of it may not have been read")
+            self.doubts.append("some of it may not have been read")
         is_lookup = query.ask in ("value", "label") and not evaluator.steps
         is_printed = all(v.form == "cell" for v in self.values) and not text.startswith("about ")
         basis: Basis = "quoted" if is_lookup and is_printed else "measured"
@@ -134,8 +133,9 @@ class _AnswerWriter:
             name = data.texts[row][data.name_column]
             basis = "not_found"
             explanation = f"The table's cell for {name!r} under {data.headings[column]!r} is empty."
-        if query.assumed_noun:
-            doubts = [*doubts, f"it does not call its rows {query.assumed_noun!r}"]
+        doubts = list(self.doubts)
+        if query.assumed_noun:  # not one of `self.doubts`, which rule out giving it as a guess
+            doubts.append(f"it does not call its rows {query.assumed_noun!r}")
         if doubts:
             basis, explanation = "unchecked", f"{explanation} But {doubts[0]}."
         sources = tuple(data.source(row, column) for row, column in cells)
