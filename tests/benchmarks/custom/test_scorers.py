@@ -103,6 +103,33 @@ async def test_numbers_yes_or_no_and_text(question, answer, reply, score):
     assert (await grade(answer, reply, question)).score == score
 
 
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (
+            "Annual",
+            ["Annual, I think", "No, Annual", "Annual, not Monthly", "Annual, paid in advance"],
+            ["Annual, No, Any injuries? Yes", "Annual, Yes", "Annual, Full Cover, Two Drivers"],
+        ),
+        (
+            "red",
+            ["Sure, red.", "red, mostly", "Red, like blood", "red, red"],
+            ["red, blue", "Blue, red", "red, sky blue, dark green", "red\nblue", "blue; red"],
+        ),
+        (
+            "Paris",
+            ["Paris, France", "Paris, Texas", "Paris, Ile de France, France", "Paris, 1889"],
+            ["Paris, New York, Hong Kong City", "Los Angeles, Paris, New York"],
+        ),
+        ("France", ["Paris, France"], ["South Africa, New Zealand, France"]),
+        ("cat", ["A cat, sleeping.", "A cat. It has white paws, green eyes, long fur."], []),
+    ],
+)
+async def test_a_list_of_values_is_wrong_but_a_remark_or_an_address_is_not(answer, right, wrong):
+    scores = {reply: (await grade(answer, reply)).score for reply in right + wrong}
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
 async def test_tolerance_is_relative_to_the_gold_answer():
     scores = [(await grade("10.0 m", reply, tolerance=0.05)).score for reply in ("10.5", "10.6")]
     assert scores == [1, 0]
