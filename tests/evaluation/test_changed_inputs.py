@@ -14,7 +14,7 @@ from openvlharness import Benchmark, Question, Row, build_agent, evaluate
 from openvlharness.base import digests
 from openvlharness.evaluation.store import ResultStore, total_usage
 from openvlharness.media.video import Video
-from openvlharness.services.ui.run_index import RowFilter, RowIndex
+from openvlharness.services.ui.run_index import RowIndex, RunRowFilter
 from tests.support.evaluations import (
     doubling_model,
     requested_row_numbers,
@@ -101,7 +101,7 @@ def test_adding_or_removing_a_file_reruns_no_other_row(run_batch):
     Path("photos/b.png").rename("b.png")
     assert run_batch("photos", "--run-dir", "run") == (1, {"a.png": "black", "c.png": "yellow"})
     (page := RowIndex(ResultStore(Path("run/photos")))).refresh()
-    assert [key.id for key in page.filter(RowFilter())[0]] == ["a.png", "c.png"]
+    assert [key.id for key in page.filter(RunRowFilter())[0]] == ["a.png", "c.png"]
     Path("b.png").rename("photos/b.png")
     calls, table = run_batch("photos", "--run-dir", "run")
     assert (calls, list(table.values())) == (0, ["black", "green", "yellow"])

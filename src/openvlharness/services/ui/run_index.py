@@ -54,7 +54,7 @@ class _IndexedRow:
 
 
 @dataclass(frozen=True)
-class RowFilter:
+class RunRowFilter:
     """The conditions by which the web UI filters a run's rows. An empty field matches every row."""
 
     outcome: str = ""
@@ -97,7 +97,7 @@ class RowIndex:
                 self._grades[verdict.key] = span, verdict.score
             return count != max_rows
 
-    def filter(self, row_filter: RowFilter) -> tuple[list[RowKey], Counter[RowOutcome]]:
+    def filter(self, row_filter: RunRowFilter) -> tuple[list[RowKey], Counter[RowOutcome]]:
         """The matching rows in dataset order, and each outcome's count under the other filters."""
         column, _, value = row_filter.label.partition("=")
         words = row_filter.text.casefold().split()
@@ -117,7 +117,7 @@ class RowIndex:
     def recount(self) -> Json:
         """Return the figures that a stopped run's summary may have behind or left out."""
         self.refresh()
-        keys, counts = self.filter(RowFilter())
+        keys, counts = self.filter(RunRowFilter())
         scores = [score for key in keys if (score := self._score(key)) is not None]
         failed = [self.result(key) for key in keys if self._rows[key].failed]
         failures = {

@@ -23,7 +23,7 @@ from openvlharness.optimizers.folder import JobFolder
 from openvlharness.optimizers.report import find_jobs, job_report
 from openvlharness.services.access import HttpError
 from openvlharness.services.serving import json_response
-from openvlharness.services.ui.run_index import RowFilter, RowIndex, RunIndex
+from openvlharness.services.ui.run_index import RowIndex, RunIndex, RunRowFilter
 from openvlharness.trajectory.events import Trajectory
 from openvlharness.trajectory.report import (
     MAX_REPORT_IMAGE_SIDE,
@@ -197,8 +197,8 @@ def _at(request: web.Request) -> str:
     return request.query.get("at", "")
 
 
-def _parse_filter(request: web.Request) -> RowFilter:
-    return RowFilter(*(request.query.get(field.name, "") for field in fields(RowFilter)))
+def _parse_filter(request: web.Request) -> RunRowFilter:
+    return RunRowFilter(*(request.query.get(field.name, "") for field in fields(RunRowFilter)))
 
 
 @dataclass(frozen=True)
