@@ -71,6 +71,14 @@ def test_a_paraphrase_is_not_called_absent(ask):
         assert (answer.basis, answer.sources[0].page) == ("unchecked", 31)
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_regional_word_finds_its_counterpart(ask, step):
+    asked, printed = ["excess", "deductible"][::step]
+    policy = f"The new premium is $1,185 per year. You pay the {printed} of $500 on each claim."
+    answer = ask([policy], f"What is the {asked}?")
+    assert (answer.basis, printed in answer.sources[0].quote) == ("unchecked", True)
+
+
 @pytest.mark.parametrize(
     "lease",
     [

@@ -236,3 +236,11 @@ def test_page_references_and_printed_numbers_are_read():
     assert named_page_numbers("Compare pages 2-4 and 9 with p. 12, in 2021") == [2, 3, 4, 9, 12]
     assert named_page_positions("Is the logo on the cover, or on the last page?", 8) == [1, 8]
     assert printed_page_numbers("Terms\nThe rent is 900 euros.\nPage 7 of 12") == [7]
+
+
+@pytest.mark.parametrize("kind", ["Late", "Default", "Late payment"])
+def test_interest_on_arrears_is_not_quoted_as_the_interest_rate(kind):
+    text = f"{kind} interest of 4% applies."
+    assert solve("What is the interest rate?", text).basis == "unchecked"
+    asked = solve(f"What is the {kind.lower()} interest rate?", text)
+    assert (asked.text, asked.basis) == ("4%", "quoted")

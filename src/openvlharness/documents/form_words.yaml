@@ -84,6 +84,7 @@ related:
   - start effective from
   - end expire until
   - discount promo
+  - excess deductible
   - deliver ship
   - approve authorize
   - reason purpose objective

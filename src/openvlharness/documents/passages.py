@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import permutations
 
 Terms = tuple[str, ...]
 
@@ -62,6 +63,15 @@ SYNONYMS = {
     ).split(", ")
     for root in group.split()
 }
+# Regional names of one thing. Word vectors miss these, since one of each has a commoner sense.
+REGIONAL_WORDS = {
+    word: other
+    for pair in (
+        "excess deductible, bond deposit, flat apartment, lift elevator, turnover revenue, "
+        "redundancy severance, gas petrol, boot trunk, bonnet hood, tap faucet, check cheque"
+    ).split(", ")
+    for word, other in permutations(pair.split())
+}
 
 
 @dataclass(frozen=True)
@@ -114,7 +124,8 @@ def similar_terms(word: str, vocabulary: Collection[str], related: Iterable[str]
     """Return the terms of a vocabulary that may stand for a word: misspelt, or `related` to it."""
     from rapidfuzz import fuzz, process
 
-    found = [term for term in map(stem, related) if term in vocabulary]
+    regional = [REGIONAL_WORDS[word]] if word in REGIONAL_WORDS else []
+    found = [term for term in map(stem, (*regional, *related)) if term in vocabulary]
     if len(word) >= MIN_MISSPELT_LETTERS and word.isalpha():
         matches = process.extract(
             stem(word), list(vocabulary), scorer=fuzz.ratio, score_cutoff=MIN_SPELLING_SIMILARITY
@@ -123,6 +134,14 @@ def similar_terms(word: str, vocabulary: Collection[str], related: Iterable[str]
     if len(word) > 4 or not word.isascii():  # OCR drops spaces, and German joins words
         found += sorted(term for term in vocabulary if stem(word) in term)
     return tuple(dict.fromkeys(found))[:MAX_SIMILAR_TERMS]
+
+
+def with_regional_words(question: str, stand_ins: Mapping[str, Terms]) -> str:
+    """Reword a question with a text's own regional words, given its words' `similar_terms`."""
+    for word, terms in stand_ins.items():
+        if (other := REGIONAL_WORDS.get(word)) and stem(other) in terms:
+            question = re.sub(rf"(?i)\b{word}\b", other, question)
+    return question
 
 
 def is_english(text: str) -> bool:

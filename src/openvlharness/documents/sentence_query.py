@@ -70,7 +70,8 @@ CONDITION = re.compile(r"\b(?:if|unless|provided|when|where|while|only|until)\b"
 # In a sentence with one of these, a value may be an exception, a wish or a change.
 HEDGE = re.compile(
     r"\b(?:except|whereas|but|however|instead|would|could|might|plus|proposed?|requested|asked"
-    r"|increased?|decreased?|reduced?|rose|fell|grew|compared|extra|additional|\w+(?=\?))\b",
+    r"|increased?|decreased?|reduced?|rose|fell|grew|compared|extra|additional|\w+(?=\?)"
+    r"|(?:late|default|penalty|overdue)(?=[ -](?:payment )?interest))\b",
     re.IGNORECASE,
 )
 NOT_CURRENT = re.compile(

@@ -17,7 +17,7 @@ from openvlharness.documents.field_question import FieldQuestion
 from openvlharness.documents.passage_answer import (
     ScoredSentence,
 )
-from openvlharness.documents.passages import query_terms
+from openvlharness.documents.passages import query_terms, with_regional_words
 from openvlharness.documents.sentences import (
     QuotableSentence,
     is_prose,
@@ -164,7 +164,8 @@ class DocumentReading:
                 following = sentences[sentences.index(each) + 1 :]
                 candidates.append(ScoredSentence(each, 0.0, following))
                 texts.append(f"{titles[image.file]}{each.heading}\n{each.text}")
-        if not (scores := await self.search.score(self.question, texts, self.context)):
+        question = with_regional_words(self.question, stand_ins)
+        if not (scores := await self.search.score(question, texts, self.context)):
             return candidates[:1]
         scored = (replace(c, relevance=score) for c, score in zip(candidates, scores, strict=True))
         return sorted(scored, key=lambda each: -each.relevance)
