@@ -267,3 +267,19 @@ def test_a_capable_models_sum_is_checked(provider, agent_for, tmp_path, given, b
     agent = agent_for(provider(*reads, f"<answer>{given}</answer>"), tools=["ocr"])
     files = [write_pdf(tmp_path / f"{n}.pdf", [text]) for n, text in enumerate((CAFE, TOOLS))]
     assert agent.ask(files, TOTAL).basis == basis
+
+
+@pytest.mark.parametrize(
+    ("other", "basis"),
+    [
+        (receipt("Dune Deli\nErie, PA 16507", "1 May 2024", 10, 1), "measured"),
+        (receipt("Dune Deli\nToronto, ON M5V 2T6", "1 May 2024", 10, 1), "unchecked"),
+        (receipt("Dune Deli", "1 May 2024", 10, 1) + " CAD", "unchecked"),
+        (receipt("Dune Deli", "1 May 2024", 10, 1, sign="AUD $"), "unchecked"),
+    ],
+)
+def test_dollars_of_different_countries_are_not_added(ask, other, basis):
+    cafe = receipt("Alder Cafe\nAustin, TX 78701", "14 May 2024", 10, 0.8)
+    answer = ask(TOTAL, {"cafe": [cafe], "other": [other]})
+    assert answer.basis == basis
+    assert ("different currencies" in answer.explanation) == (basis == "unchecked")

@@ -109,6 +109,17 @@ def test_the_check_says_why_a_labelled_value_is_in_doubt(ovl):
     assert check == 'rent: No label matches exactly; this is the value of "Rent increase"'
 
 
+@pytest.mark.parametrize(
+    ("field", "expected"),
+    [("currency", ["$", "EUR", "CAD"]), ("currency:$|€", ["$", "€", "$"])],
+)
+def test_a_currency_is_a_code_or_else_needs_a_check(ovl, field, expected):
+    notes = write_notes(a="Total $9.50", b="Total EUR 9.50", c="Total $9.50 CAD")
+    rows = read_csv(ovl("extract", notes, "--fields", f"total,{field}")[1])[1:]
+    assert [row[2] for row in rows] == expected
+    assert ["Several currencies" in row[3] for row in rows] == [True, False, False]
+
+
 def test_a_workbook_has_real_dates_and_numbers_and_a_sheet_of_items(ovl, folder):
     fields = {"date": {"type": "string", "format": "date"}, "total": {"type": "number"}}
     fields |= {"absent": {"type": "string"}, "items": ITEMS}

@@ -24,6 +24,7 @@ from openvlharness.base.dates import find_dates, infer_date_order
 from openvlharness.base.errors import MissingExtraError, RejectedError, UnavailableError
 from openvlharness.base.schemas import SchemaChecker, schema_type
 from openvlharness.base.text import Json, one_line
+from openvlharness.documents.currencies import matching_currency
 from openvlharness.documents.extraction import (
     WantedField,
     find_condition,
@@ -246,7 +247,13 @@ class DocumentExtraction:
         return value
 
     def _normalize(self, each: SchemaField, answer: DerivedAnswer) -> tuple[str, DerivedAnswer]:
-        """Rewrite a printed amount as a plain number, and a date as ISO, noting any ambiguity."""
+        """Rewrite a printed amount as a plain number, and a date as ISO, noting any ambiguity.
+
+        A currency is rewritten as the schema's choices spell it.
+        """
+        if (standard := wanted_field(each).standard) and standard.key == "currency":
+            options = [str(option) for v in each.variants for option in enum_options(v)]
+            return matching_currency(answer.text, options), answer
         kind, amounts = wanted_field(each).kind, find_amounts(answer.text)
         if len(amounts) == 1 and (kind == "money" or (kind == "number" and amounts[0].has_cents)):
             return format(amounts[0].value, "f"), answer

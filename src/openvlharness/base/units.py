@@ -200,6 +200,7 @@ _SUFFIX_ONLY_UNITS = {
 # ISO codes that are far more often English words in capitals.
 _NOT_CURRENCIES = frozenset("ALL BOB CUP GEL MOP PEN SOS TOP".split())
 _END = r"(?:(?![^\W\d_²³])|(?<![a-z]))"
+_CODE_BEFORE = re.compile(r"\b([A-Z]{3}) ?$")
 _POWER_BEFORE = re.compile(r"(?:(square|sq\.?)|cubic|cu\.?) ?", re.IGNORECASE)
 _POWER_AFTER = re.compile(r"(?:(²|\^?2| squared)|³|\^?3| cubed)(?!\d)")
 _PER = re.compile(r" ?/ ?| per | an? (?=hour|second)")
@@ -227,6 +228,9 @@ def currency_before(text: str, at: int) -> tuple[Unit, int] | None:
         found = _simple_unit_at(text, start)
         if found and found[1] == at and found[0].dimension == MONEY and found[0].size == 1:
             is_word = text[start:at].islower() and text[start:at].isascii() and at - start > 3
+            code = _CODE_BEFORE.search(text, max(0, start - 4), start)
+            if code and code[1] in found[0].codes:  # "CAD $12" says which dollar it is
+                return _currency(code[1], code[1]), code.start()
             return None if is_word else (found[0], start)
     return None
 

@@ -202,9 +202,9 @@ def _amount_with_cents(text: str, match: re.Match[str]) -> PrintedAmount:
         currency, start = before
         if re.search(minus, text[:start]):
             is_negative, start = True, start - 1
-    elif (after := unit_at(text, end + (text[end : end + 1] == " "))) and (
-        after[0].dimension == MONEY and after[0].size == 1
-    ):
+    after = unit_at(text, end + (text[end : end + 1] == " "))
+    is_money = after and after[0].dimension == MONEY and after[0].size == 1
+    if after and is_money and (not currency or after[0].codes < currency.codes):  # "$12.00 CAD"
         currency, end = after
     if text[start - 1 : start] == "(" and text[end : end + 1] == ")":
         is_negative, start, end = True, start - 1, end + 1

@@ -71,6 +71,12 @@ def amount_role(label: str) -> str:
     return next((role for role, pattern in roles if compile_term(pattern).search(text)), "")
 
 
+def local_currencies(text: str) -> list[str]:
+    """Return the currency codes of the countries that an address or a tax's name belongs to."""
+    text, countries = fold(text).strip(), _terms()["currency_countries"].items()
+    return [code for code, pattern in countries if compile_term(pattern).search(text)]
+
+
 def item_part(name: str) -> str:
     """Classify a field's name or a column's heading as a part of a line item, or return ""."""
     words, parts = name_words(re.sub(r"\(.*\)", "", name)), _terms()["item_parts"].items()

@@ -107,6 +107,35 @@ other_date: \bdue|exp(ir|\b)|valid|until|before|\bby\b|return|exchange|deliver|s
 month_first: \$|\busd\b
 day_first: \b(vat|gst|mwst|tva|iva|abn|eur|rm)\b|[€£₹]
 
+# The words before a currency that all the amounts are in.
+currency_statement: \b((currency( code)?|wahrung|devise|moneda|valuta) *:?|(amounts?|prices?|figures|totals?|payable|invoiced|billed)( +(are|is|shown|stated|quoted))* +in|(total|amount|price|due) *\() *
+# For currencies that share a symbol, what shows the country: an address, a tax or a kind of company.
+# A country's name must end an address, since "Canada Dry" and "New Mexico" say nothing.
+currency_countries:
+  USD: (^|[,\d] *)(usa|u\.s\.a\.?|united states( of america)?)$|[a-z.](, *| +(?!id))(a[klrz]|c[aot]|d[ce]|fl|ga|hi|i[adln]|k[sy]|la|m[adeinost]|n[cdehjmvy]|o[hkr]|pa|ri|s[cd]|t[nx]|ut|v[at]|w[aivy])[ ,.]*\d{5}(-\d{4})?(?![\w.-])
+  CAD: (^|[,\d] *)canada$|\b(ab|bc|mb|n[blstu]|on|pe|qc|sk|yt)[ ,]*[a-z]\d[a-z] \d[a-z]\d\b|\b(hst|qst|tvq)\b
+  AUD: (^|[,\d] *)australia$|\b(nsw|vic|qld|tas)[ ,]*\d{4}\b|\babn[ :.]*\d
+  NZD: (^|[,\d] *)new zealand$|\bnzbn\b|\b(auckland|wellington|christchurch)[ ,]*\d{4}$
+  SGD: (^|[,\d] *)singapore$|\bsingapore[ (]*\d{6}\b|\bpte[ .]*ltd\b|\buen\b
+  HKD: (^|[,\d] *)(hong kong|kowloon)$
+  TWD: (^|[,\d] *)taiwan$|統一編號
+  MXN: (^|[,\d] *)mexico$|\brfc[ :.]*[a-z]{3,4}-?\d{6}|\bde c\.? v\b
+  ARS: (^|[,\d] *)argentina$|\bcuit\b
+  CLP: santiago,? (de )?chile$|\br\.?u\.?t[ :.]*\d\d?\.\d{3}\.\d{3}-
+  COP: (^|[,\d] *)bogota\b|, colombia$
+  PHP: (^|[,\d] *)philippines$
+  JPY: (^|[,\d] *)japan$|〒|消費税|領収|合計
+  CNY: (^|[,\d] *)china$|发票|人民币|合计
+  INR: (^|[,\d] *)india$|\b(gstin|[cs]gst)\b
+  PKR: (^|[,\d] *)pakistan$
+  LKR: (^|[,\d] *)sri lanka$
+  NPR: (^|[,\d] *)nepal$
+  SEK: (^|[,\d] *)(sweden|sverige)$|\batt betala\b|\bkvitto\b
+  NOK: (^|[,\d] *)(norway|norge)$|\bmva\b
+  DKK: (^|[,\d] *)(denmark|danmark)$|\bcvr\b
+  ISK: (^|[,\d] *)iceland$|\breykjavik\b
+
+recipient: \b(bill(ed)?|sold|ship|invoiced?) to\b|^(to|customer|client)\b
 legal_form: s[do0][nh][ .,]*bh|\bbhd\b|bhd\W*$|berhad|\bs/b\b|\b(ltd|limited|llc|llp|inc|corp|corporation|plc|plt|pty|pte|gmbh|ag|kg|ohg|e\.k|sarl|sas|s\.?r\.?l|s\.p\.a|s\.[al]|b\.?v|ltda|ооо)\b|& co\b|\bco\.?$|有限公司|株式会社
 trade: enterprise|trading|restaurant|restoran|ristorante|\bcafe|coffee|baker|market|\bmart\b|\bstores?\b|\bshop|hardware|pharmac|hotel|grocer|kitchen|bistro|stationer|\bbooks|supplies|services|company|kedai|perniagaan|syarikat|backerei|markt|boulangerie|supermerc|& carry|\bfoods?\b|\bdiner\b|grill|pizz|\bbar\b|\bdeli\b|garage|studio
 greeting: ^\W*(welcome to|thanks?( you)? for (shopping|dining|visiting)( at| with)?|willkommen bei|bienvenue (chez|a)|bienvenido a|owned by|operated by) *:? *

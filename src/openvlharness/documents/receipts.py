@@ -10,6 +10,7 @@ from datetime import date
 from functools import cached_property
 
 from openvlharness.base.dates import DateOrder, find_dates, infer_date_order
+from openvlharness.documents.currencies import find_currency
 from openvlharness.documents.labels import label_word_share
 from openvlharness.documents.printed_values import (
     COLUMN_BREAK,
@@ -48,9 +49,6 @@ REGISTRATION_NUMBER = re.compile(
 )
 DOTTED_DATE = re.compile(r"\b\d\d?\.\d\d?\.\d\d")
 DAMAGED_DATE = re.compile(r"(?<![\d-])([0-3]\d)[-/.17 ]?([0-3]\d)[-/.17 ]?(20[0-3]\d)(?!\d)")
-RECIPIENT_LABEL = re.compile(
-    r"(?i)\b(?:bill(?:ed)?|sold|ship|invoiced?) ?to\b|^(?:to|customer|client)\b"
-)
 
 _DOCUMENT = (
     r"(?:this|that|the|my) "
@@ -166,7 +164,7 @@ def _find_standard_field(field: StandardField, document: PrintedDocument) -> Der
     if key == "date":
         return _find_date(document)
     if key == "currency":
-        return _find_currency(document)
+        return find_currency(document.lines)
     if not document.is_receipt:
         return None
     if key in ("issuer", "company"):
@@ -252,7 +250,7 @@ def _find_issuer(document: PrintedDocument) -> tuple[DerivedAnswer | None, int]:
     recipient = MAX_HEADER_LINES
     for at, line in enumerate(header):
         for column in line.text.split(COLUMN_BREAK):
-            recipient = min(recipient, at) if RECIPIENT_LABEL.search(column) else recipient
+            recipient = min(recipient, at) if find_term("recipient", column) else recipient
             if at in priced or not (name := _clean_name(column)):
                 continue
             below = " ".join(each.text for each in header[at + 1 : at + 4])
@@ -374,25 +372,6 @@ def _find_damaged_date(document: PrintedDocument) -> DerivedAnswer | None:
                 reason = f"It is read as {match[0]}"
                 return DerivedAnswer(text, "unchecked", (line.source(match[0]),), reason)
     return None
-
-
-def _find_currency(document: PrintedDocument) -> DerivedAnswer | None:
-    """Return the commonest currency's ISO code, or its symbol if several countries use that."""
-    lines = {
-        (amount.currency, at): line
-        for at, line in enumerate(document.lines)
-        for amount in find_amounts(line.text.replace(COLUMN_BREAK, " "))
-        if amount.currency and amount.currency.size == 1
-    }
-    if not (counts := Counter(currency for currency, _ in lines)):
-        return None
-    unit = counts.most_common(1)[0][0]
-    unit = next((c for c in counts if c.codes < unit.codes), unit)  # "USD" says which "$" is meant
-    name = "GBP" if unit.name == "£" else min(unit.codes) if len(unit.codes) == 1 else unit.name
-    sources = (next(line for (c, _), line in reversed(lines.items()) if c == unit).source(),)
-    if others := [currency for currency in counts if not currency.codes & unit.codes]:
-        return DerivedAnswer(name, "unchecked", sources, f"{others[0].name} is printed too")
-    return DerivedAnswer(name, "quoted", sources, "The amounts are in it.")
 
 
 def _find_payment_method(document: PrintedDocument) -> DerivedAnswer | None:
