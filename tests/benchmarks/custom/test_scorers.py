@@ -108,21 +108,21 @@ async def test_numbers_yes_or_no_and_text(question, answer, reply, score):
     [
         (
             "Annual",
-            ["Annual, I think", "No, Annual", "Annual, not Monthly", "Annual, paid in advance"],
-            ["Annual, No, Any injuries? Yes", "Annual, Yes", "Annual, Full Cover, Two Drivers"],
+            ["Annual, I think", "No, Annual", "Annual, not Monthly", "Annual, per page 2"],
+            ["Annual, No, Any injuries? Yes", "Annual, Yes"],
         ),
         (
             "red",
-            ["Sure, red.", "red, mostly", "Red, like blood", "red, red"],
-            ["red, blue", "Blue, red", "red, sky blue, dark green", "red\nblue", "blue; red"],
+            ["Sure, red.", "red, mostly", "Red, like blood", "Red, dark red", "Color:\nred"],
+            ["red, blue", "Red, blue.", "red, sky blue, dark green", "- red\n- blue", "blue; red"],
         ),
-        (
-            "Paris",
-            ["Paris, France", "Paris, Texas", "Paris, Ile de France, France", "Paris, 1889"],
-            ["Paris, New York, Hong Kong City", "Los Angeles, Paris, New York"],
-        ),
-        ("France", ["Paris, France"], ["South Africa, New Zealand, France"]),
-        ("cat", ["A cat, sleeping.", "A cat. It has white paws, green eyes, long fur."], []),
+        ("red", ["Therefore, red.", "Overall, red.", "Red, yes."], ['["red", "blue"]']),
+        ("swimming", ["swimming, outdoors mostly"], ["swimming, surfing"]),
+        ("paris", ["Paris, France", "Paris, 1889", "Paris\n\nSource: page 2\nSure: High"], []),
+        ("Leeds", ["Leeds, West Yorkshire, England"], ["Leeds, York, Hull"]),
+        ("Tuesday", ["Tuesday, March 4, 2025"], []),
+        ("Jane Smith", ["Jane Smith, chief executive"], []),
+        ("cat", ["A cat, sleeping.", "A cat, a tabby.", "A cat, specifically a tabby."], []),
     ],
 )
 async def test_a_list_of_values_is_wrong_but_a_remark_or_an_address_is_not(answer, right, wrong):

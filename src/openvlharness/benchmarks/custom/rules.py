@@ -69,9 +69,8 @@ NEUTRAL_ADJECTIVES = frozenset(
 CONJUNCTIONS = ("and", "or")
 CLAUSE_BREAK = ","
 MAX_VALUE_WORDS = 3  # a longer phrase is a clause, and not an item of a list
-INTERJECTION = re.compile(r"(?i)yes|no|sure|ok(?:ay)?|well|hmm+|certainly")
 REMARK_WORDS = FILLER_WORDS.union(
-    NEGATIONS, "like near mostly mainly obviously apparently roughly approximately".split()
+    NEGATIONS, "like near sure well ok okay overall therefore".split()
 )
 
 
@@ -376,40 +375,33 @@ def _is_list(text: str, gold: str) -> bool:
     short = [item for item in items if 0 < len(item) <= len(words) and item[0] not in FILLER_WORDS]
     if len(short) > 2 + gold.count(",") - (words not in short):
         return True
-    return words in items and _has_other_values(text, words)
+    return _has_other_values(text, gold)
 
 
-def _has_other_values(text: str, gold: list[str]) -> bool:
-    """Whether a reply is only short phrases, and some are neither the answer nor a remark on it.
+def _has_other_values(text: str, gold: str) -> bool:
+    """Whether a reply is only short phrases, of which one is the answer and another a rival to it.
 
-    Two names are taken for one, as in "Austin, Texas", and a country may follow them.
+    A capitalized phrase is no rival, since it may continue a name, as in "Austin, Texas".
     """
-    phrases = [each.strip(" *") for each in re.split(r"[,;?\n]", text) if tokenize(each)]
-    if any(len(tokenize(each)) > max(len(gold), MAX_VALUE_WORDS) for each in phrases):
+    words = tokenize(gold)
+    phrases = [each.strip(" *-•.\"'[]") for each in re.split(r"[,;?\n]", text) if tokenize(each)]
+    at = next((n for n, each in enumerate(phrases) if tokenize(each) == words), None)
+    if at is None or any(len(tokenize(p)) > max(len(words), MAX_VALUE_WORDS) for p in phrases):
         return False
-    if tokenize(phrases[0]) != gold and INTERJECTION.fullmatch(phrases[0]):
-        del phrases[0]
-    values = [each for each in phrases if tokenize(each) == gold or not _is_remark(tokenize(each))]
-    if len({tuple(tokenize(each)) for each in values}) < 2:
-        return False
-    if any(each[0].islower() or each.lower().strip(".") in YES_NO_WORDS for each in values[1:]):
+    answer = phrases.pop(at)
+    if {"Yes", "No"}.intersection(phrases[at:]):  # the value of another field
         return True
-    is_address = not _is_country(values[0]) and _is_country(values[-1])
-    return len(values) > 2 and not is_address
+    is_name = not (answer.islower() or (gold.islower() and answer[1:].islower()))
+    rivals = [tokenize(each) for each in phrases if each.islower() and not _is_remark(each, words)]
+    return not is_name and (len(rivals) > 1 or len(words) in map(len, rivals))
 
 
-def _is_remark(words: list[str]) -> bool:
-    """Whether a phrase comments on an answer, as "I think", "not blue" and "sleeping" do."""
-    if words[0] in YES_NO_WORDS and len(words) == 1:
-        return False
-    is_participle = len(words[0]) > len("sing") and words[0].endswith(("ing", "ed"))
-    return is_participle or bool(REMARK_WORDS.intersection(words))
-
-
-def _is_country(name: str) -> bool:
-    from babel import Locale
-
-    return name.rstrip(".") in (*Locale("en").territories.values(), "USA", "UK")
+def _is_remark(phrase: str, gold: list[str]) -> bool:
+    """Whether a phrase comments on an answer, as "not blue", "a poodle" and "sleeping" do."""
+    words = tokenize(phrase)
+    if re.search(r"[\d:]|^(?:an?|the) ", phrase) or REMARK_WORDS.union(gold).intersection(words):
+        return True
+    return any(words[0].endswith(end) and not gold[0].endswith(end) for end in ("ing", "ed", "ly"))
 
 
 def _same_day(text: str, gold: PrintedDate) -> bool:
