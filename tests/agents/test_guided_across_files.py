@@ -274,6 +274,8 @@ def test_a_capable_models_sum_is_checked(provider, agent_for, tmp_path, given, b
     [
         (receipt("Dune Deli\nErie, PA 16507", "1 May 2024", 10, 1), "measured"),
         (receipt("Dune Deli\nToronto, ON M5V 2T6", "1 May 2024", 10, 1), "unchecked"),
+        (receipt("Dune Deli\nPerth WA 6000", "1 May 2024", 10, 1), "unchecked"),
+        (receipt("Dune\nCanada\nBill to:\nErie, PA 16507", "1 May 2024", 10, 1), "unchecked"),
         (receipt("Dune Deli", "1 May 2024", 10, 1) + " CAD", "unchecked"),
         (receipt("Dune Deli", "1 May 2024", 10, 1, sign="AUD $"), "unchecked"),
     ],

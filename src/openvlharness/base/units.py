@@ -147,8 +147,8 @@ def _currency(name: str, codes: str, size: str = "1") -> Unit:
 _DOLLARS = "USD CAD AUD NZD SGD HKD TWD MXN ARS CLP COP BRL"
 # Ambiguous or local symbols and names. Any other currency is recognized by its symbol or ISO code.
 _CURRENCIES = {
-    _currency("USD", "USD"): r"US ?\$|U\.?S\.? dollars?|usd",
-    _currency("CAD", "CAD"): r"CA?\$|canadian dollars?",
+    _currency("USD", "USD"): r"US ?\$|U\.?S\.? (?:dollars?|funds)|usd",
+    _currency("CAD", "CAD"): r"CA?\$|canadian (?:dollars?|funds)",
     _currency("AUD", "AUD"): r"AU?\$|australian dollars?",
     _currency("NZD", "NZD"): r"NZ\$",
     _currency("SGD", "SGD"): r"SG?\$",

@@ -2,35 +2,52 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import takewhile
 
 from openvlharness.base.units import MONEY, Unit, unit_at
 from openvlharness.documents.printed_values import COLUMN_BREAK, PrintedLine, doubt, find_amounts
 from openvlharness.documents.receipt_terms import find_term, local_currencies
+from openvlharness.documents.receipt_totals import TOTAL_WEIGHTS, labelled_amounts
 from openvlharness.trajectory.sources import DerivedAnswer
+
+MAX_LETTERHEAD_LINES = 8
 
 
 def find_currency(lines: Sequence[PrintedLine]) -> DerivedAnswer | None:
     """Return the ISO code of the commonest currency.
 
-    A symbol that several countries use, such as "$", is resolved by a code on the page, or else by
-    the issuer's country. With neither, the answer is the symbol, and is unchecked.
+    A symbol that several countries use, such as "$", is resolved by a code that is given for the
+    whole page or its total, or else by the issuer's country. With neither, it is unchecked.
     """
     printed = [(unit, line) for line in lines for unit in _currencies_in(line)]
     if not (counts := Counter(unit for unit, _ in printed)):
         return None
     commonest = counts.most_common(1)[0][0]
-    unit = next((each for each in counts if each.codes < commonest.codes), commonest)
+    unit = max((u for u in counts if u.codes >= commonest.codes), key=lambda u: len(u.codes))
     source = next(line for each, line in reversed(printed) if each == unit).source()
-    codes = unit.codes - {"EGP"} or unit.codes  # Egypt's pound is rarely written "£"
+    codes = unit.codes
+    if not any("EGP" in _named_codes(line.text, unit) for line in lines):
+        codes = codes - {"EGP"} or codes  # Egypt's pound is rarely written "£"
     name = min(codes) if len(codes) == 1 else unit.name
     answer = DerivedAnswer(name, "quoted", (source,), "The amounts are in it.")
     if len(codes) > 1:
-        answer = _resolve_by_country(answer, unit, lines)
+        answer = _resolve_symbol(answer, unit, lines)
     if others := [each for each in counts if not each.codes & unit.codes]:
         return doubt(answer, f"{others[0].name} is printed too")
     return answer
+
+
+def possible_codes(symbol: Unit, lines: Sequence[PrintedLine]) -> frozenset[str]:
+    """Return the codes that a page suggests for a symbol such as "$". Empty if it has no hint."""
+    if len(symbol.codes) == 1:
+        return symbol.codes
+    if stated := _stated_codes(symbol, lines):
+        return frozenset(stated)
+    named = (code for line in lines for code in _named_codes(line.text, symbol))
+    return frozenset((*named, *_country_codes(symbol, lines)))
 
 
 def matching_currency(currency: str, options: Sequence[str]) -> str:
@@ -44,32 +61,79 @@ def matching_currency(currency: str, options: Sequence[str]) -> str:
     return matches[0] if len(matches) == 1 else currency
 
 
-def _currencies_in(line: PrintedLine) -> Iterator[Unit]:
-    """Yield the currencies of a line's amounts, and one that it states, as "Prices in CAD" does."""
+def _currencies_in(line: PrintedLine) -> list[Unit]:
+    """Return the currencies of a line's amounts, or the one that it states for all amounts."""
+    units = [amount.currency for amount in find_amounts(line.text.replace(COLUMN_BREAK, " "))]
+    units.append(_stated_currency(line))
+    return list(dict.fromkeys(u for u in units if u and u.dimension == MONEY and u.size == 1))
+
+
+def _stated_currency(line: PrintedLine) -> Unit | None:
+    """Return the currency of a line such as "Prices in CAD", or a heading such as "Amount USD"."""
     text = line.text.replace(COLUMN_BREAK, " ")
-    units = [amount.currency for amount in find_amounts(text)]
-    if (lead := find_term("currency_statement", text)) and (stated := unit_at(text, lead.end())):
-        units.append(stated[0])
-    yield from dict.fromkeys(u for u in units if u and u.dimension == MONEY and u.size == 1)
+    lead = find_term("currency_statement", text)
+    if not lead and not find_amounts(text):
+        lead = find_term("currency_heading", text)
+    if not lead or find_term("currency_alternative", text[: lead.end()]):
+        return None
+    return (unit_at(text, lead.end()) or (None,))[0]
 
 
-def _resolve_by_country(
+def _resolve_symbol(
     answer: DerivedAnswer, symbol: Unit, lines: Sequence[PrintedLine]
 ) -> DerivedAnswer:
-    """Choose among a symbol's currencies by the page's addresses and kinds of tax."""
-    places: dict[str, int] = {}
-    for at, line in enumerate(lines):
-        for cell in line.text.split(COLUMN_BREAK):
-            for code in symbol.codes.intersection(local_currencies(cell)):
-                places.setdefault(code, at)
-    if not places:
+    """Choose among a symbol's currencies by the page's codes, addresses and kinds of tax."""
+    if len(codes := possible_codes(symbol, lines)) > 1:
+        return doubt(answer, f"{symbol.name} may be {' or '.join(sorted(codes))}")
+    if not (code := min(codes, default="")):
         return doubt(answer, f"Several currencies are written {symbol.name}, and none is named")
-    if len(places) > 1:
-        return doubt(answer, f"{symbol.name} may be {' or '.join(sorted(places))}")
-    ((code, at),) = places.items()
+    if line := _stated_codes(symbol, lines).get(code):
+        return DerivedAnswer(code, "quoted", (line.source(),), "The amounts are in it.")
+    if not (line := _country_codes(symbol, lines).get(code)):
+        return doubt(
+            answer, f"{symbol.name} may be {code}, which is printed but not as the total's"
+        )
     reason = f"The amounts are in {symbol.name}, which is {code} in the issuer's country."
-    answer = DerivedAnswer(code, "quoted", (*answer.sources, lines[at].source()), reason)
-    cells = (cell for line in lines[: at + 1] for cell in line.text.split(COLUMN_BREAK))
-    if any(find_term("recipient", cell) for cell in cells):
-        return doubt(answer, f"{symbol.name} is {code} at an address that may be the customer's")
-    return answer
+    answer = DerivedAnswer(code, "quoted", (*answer.sources, line.source()), reason)
+    if line in takewhile(_is_letterhead, lines[:MAX_LETTERHEAD_LINES]):
+        return answer
+    return doubt(answer, f"{symbol.name} is {code} in a country that may not be the issuer's")
+
+
+def _stated_codes(symbol: Unit, lines: Sequence[PrintedLine]) -> dict[str, PrintedLine]:
+    """Return the symbol's codes that are given for all amounts or for the total, with a line."""
+    stated = {
+        min(unit.codes): line
+        for line in lines
+        if (unit := _stated_currency(line)) and len(unit.codes) == 1 and unit.codes <= symbol.codes
+    }
+    totals = [each for each in labelled_amounts(lines) if each.role in TOTAL_WEIGHTS]
+    coded = [(code, each) for each in totals for code in _named_codes(each.line.text, symbol)]
+    # Another total with a bare symbol may be the same sum in the page's own currency.
+    if {each.value for each in totals} == {each.value for _, each in coded}:
+        stated |= {code: each.line for code, each in coded}
+    return stated
+
+
+def _named_codes(text: str, symbol: Unit) -> list[str]:
+    """Return the symbol's codes that a text spells out, as "CAD", "C$" and "US dollars" do."""
+    parsed = (unit_at(text, word.start()) for word in re.finditer(r"(?<![^\W\d])[^\W\d]", text))
+    units = (unit for unit, _ in filter(None, parsed))
+    return [min(u.codes) for u in units if len(u.codes) == 1 and u.codes <= symbol.codes]
+
+
+def _country_codes(symbol: Unit, lines: Sequence[PrintedLine]) -> dict[str, PrintedLine]:
+    """Return the symbol's codes whose country the page shows, each with the first line to do so."""
+    return {
+        code: line
+        for line in reversed(lines)
+        for cell in line.text.split(COLUMN_BREAK)
+        for code in symbol.codes.intersection(local_currencies(cell))
+    }
+
+
+def _is_letterhead(line: PrintedLine) -> bool:
+    """Whether a line at the top can still be about the issuer: it has no price or other party."""
+    cells = line.text.split(COLUMN_BREAK)
+    has_price = any(each.has_cents or each.currency for each in find_amounts(line.text))
+    return not (has_price or any(find_term("other_party", cell) for cell in cells))

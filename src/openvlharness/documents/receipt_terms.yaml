@@ -108,13 +108,16 @@ month_first: \$|\busd\b
 day_first: \b(vat|gst|mwst|tva|iva|abn|eur|rm)\b|[€£₹]
 
 # The words before a currency that all the amounts are in.
-currency_statement: \b((currency( code)?|wahrung|devise|moneda|valuta) *:?|(amounts?|prices?|figures|totals?|payable|invoiced|billed)( +(are|is|shown|stated|quoted))* +in|(total|amount|price|due) *\() *
+currency_statement: \b((currency( code)?|wahrung|devise|moneda|valuta) *:?|(amounts?|prices?|figures|totals?|pay(able|ments?)?|remit|invoiced?|billed)( +(are|is|must|be|made|shown|stated|quoted))* +in|(amounts|prices) +are(?! +(in|shown|stated|quoted)\b)) *
+currency_heading: \b(total|amount|price|due|balance) *\(?
+currency_alternative: \b(also|or|may|can|if|for)\b
 # For currencies that share a symbol, what shows the country: an address, a tax or a kind of company.
 # A country's name must end an address, since "Canada Dry" and "New Mexico" say nothing.
 currency_countries:
-  USD: (^|[,\d] *)(usa|u\.s\.a\.?|united states( of america)?)$|[a-z.](, *| +(?!id))(a[klrz]|c[aot]|d[ce]|fl|ga|hi|i[adln]|k[sy]|la|m[adeinost]|n[cdehjmvy]|o[hkr]|pa|ri|s[cd]|t[nx]|ut|v[at]|w[aivy])[ ,.]*\d{5}(-\d{4})?(?![\w.-])
-  CAD: (^|[,\d] *)canada$|\b(ab|bc|mb|n[blstu]|on|pe|qc|sk|yt)[ ,]*[a-z]\d[a-z] \d[a-z]\d\b|\b(hst|qst|tvq)\b
-  AUD: (^|[,\d] *)australia$|\b(nsw|vic|qld|tas)[ ,]*\d{4}\b|\babn[ :.]*\d
+  # A state's ZIP codes start with one digit, which tells "OK 74103" from "Approval OK 48213".
+  USD: (^|[,\d] *)(usa|u\.s\.a\.?|united states( of america)?)$|[a-z.](, *| +(?!id))((ct|m[ae]|n[hj]|ri|vt)\W*0|(ny|pa|de(?=\W*19))\W*1|(dc|md|[ns]c|va|wv)\W*2|(al|fl|ga|ms|tn)\W*3|(in|ky|mi|oh)\W*4|(ia|m[nt]|[ns]d|wi)\W*5|(il|ks|mo|ne)\W*6|(ar|la|ok|tx)\W*7|(az|co|id|n[mv]|ut|wy)\W*8|(ak|ca|hi|or|wa)\W*9)\d{4}(-\d{4})?(?![\w.-])
+  CAD: (^|[,\d] *)canada$|\b(ab|bc|mb|n[blstu]|on|pe|qc|sk|yt)[ ,]*[a-z]\d[a-z] \d[a-z]\d\b
+  AUD: (^|[,\d] *)australia$|\b(nsw|vic|qld|tas)[ ,]*\d{4}\b|\b(wa\W*6|sa\W*5|nt\W*0|act\W*2)\d{3}$|\babn[ :.]*\d
   NZD: (^|[,\d] *)new zealand$|\bnzbn\b|\b(auckland|wellington|christchurch)[ ,]*\d{4}$
   SGD: (^|[,\d] *)singapore$|\bsingapore[ (]*\d{6}\b|\bpte[ .]*ltd\b|\buen\b
   HKD: (^|[,\d] *)(hong kong|kowloon)$
@@ -134,6 +137,8 @@ currency_countries:
   NOK: (^|[,\d] *)(norway|norge)$|\bmva\b
   DKK: (^|[,\d] *)(denmark|danmark)$|\bcvr\b
   ISK: (^|[,\d] *)iceland$|\breykjavik\b
+# After one of these, a place may be that of someone or something other than the issuer.
+other_party: \b(bill|ship|deliver|sold|invoice|issue|prepare|sent)\w* (to|for|address)\b|\b(guest|attn|attention|customer|client|buyer|recipient|passenger|patient|tenant|destination|origin)\b|^(to|for|mrs?|ms|dr|dear)\b|:$
 
 recipient: \b(bill(ed)?|sold|ship|invoiced?) to\b|^(to|customer|client)\b
 legal_form: s[do0][nh][ .,]*bh|\bbhd\b|bhd\W*$|berhad|\bs/b\b|\b(ltd|limited|llc|llp|inc|corp|corporation|plc|plt|pty|pte|gmbh|ag|kg|ohg|e\.k|sarl|sas|s\.?r\.?l|s\.p\.a|s\.[al]|b\.?v|ltda|ооо)\b|& co\b|\bco\.?$|有限公司|株式会社

@@ -13,7 +13,7 @@ from typing import Literal
 from openvlharness.base.dates import find_dates
 from openvlharness.base.numerals import NUMBER_WORDS
 from openvlharness.base.units import Unit
-from openvlharness.documents.currencies import find_currency
+from openvlharness.documents.currencies import possible_codes
 from openvlharness.documents.field_query import answer_from_fields
 from openvlharness.documents.item_query import ItemQuery, ReceiptItems
 from openvlharness.documents.labels import content_terms
@@ -158,8 +158,8 @@ class FileValue:
     doubt: str
     is_item: bool = False
     """Whether it is the cost of a line item, and not the value of a label."""
-    code: str = ""
-    """The ISO code that its currency's symbol stands for in its file, if the file shows that."""
+    codes: frozenset[str] = frozenset()
+    """The ISO codes that its file suggests for its currency's symbol."""
 
     @property
     def description(self) -> str:
@@ -190,9 +190,10 @@ def answer_across_files(
     if query.operation in ("max", "min"):
         values.sort(key=lambda each: each.value != best)
     currencies = {currency for each in values for currency in each.currencies}
-    codes = {each.code for each in values} - {""}
-    if len(codes) > 1 or any(not a.codes & b.codes for a, b in combinations(currencies, 2)):
+    if any(not a.codes & b.codes for a, b in combinations(currencies, 2)):
         text, doubts = listed, [*doubts, "they are in different currencies"]
+    elif len(codes := sorted({code for each in values for code in each.codes})) > 1:
+        text, doubts = listed, [*doubts, f"they may be in different currencies: {', '.join(codes)}"]
     elif query.asks_which:
         text = " and ".join(each.name for each in values if each.value == best)
     elif query.operation in ("max", "min"):
@@ -235,9 +236,8 @@ def _read_value(
     if any(currency.size != 1 for currency in currencies):
         doubt = "it has amounts in cents or pence"
     value = -abs(amount.value) if is_money and document.is_refund else amount.value
-    own = find_currency(document.lines)
-    code = own.text if own and any(own.text in each.codes for each in currencies) else ""
-    return FileValue(name, printed, value, currencies, doubt, item is not None, code)
+    codes = frozenset(code for each in currencies for code in possible_codes(each, document.lines))
+    return FileValue(name, printed, value, currencies, doubt, is_item=bool(item), codes=codes)
 
 
 def _find_item(field: StandardField | str, document: PrintedDocument) -> DerivedAnswer | None:
