@@ -94,9 +94,9 @@ class _AnswerWriter:
     """Runs a query, and gives its result a text, a basis, sources and an explanation."""
 
     def __init__(self, question: str, query: TableQuery, data: TableData) -> None:
-        self.query, self.data, self.evaluator = query, data, QueryEvaluator(data)
-        self.has_scaled_number = data.scale > 1 and bool(SCALED_NUMBER.search(question))
-        """Whether a number in the question, as "2 million", was converted to the table's scale."""
+        is_scaled = data.scale > 1 and bool(SCALED_NUMBER.search(question))
+        self.query, self.data = query, data
+        self.evaluator = QueryEvaluator(data, has_scaled_number=is_scaled)
         self.values: list[TableValue] = []
         self.cells: list[tuple[int, int]] = []
         """The cells that hold the answer, if they are not those of `values`."""
@@ -109,7 +109,7 @@ class _AnswerWriter:
         cells = [*self.cells, *(cell for value in self.values for cell in value.cells)]
         cells = list(dict.fromkeys(cells or evaluator.used))[:MAX_SOURCES]
         self.doubts += evaluator.doubts
-        if self.has_scaled_number and not all(map(self._has_sure_scale, evaluator.used)):
+        if evaluator.has_scaled_number and not all(map(self._has_sure_scale, evaluator.used)):
             self.doubts.append("the caption's scale may not apply to these cells")
         if evaluator.needs_all_rows and not data.table.complete:
             self.doubts.append("some of it may not have been read")

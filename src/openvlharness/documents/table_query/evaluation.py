@@ -76,8 +76,10 @@ class TableValue:
 class QueryEvaluator:
     """Evaluates expressions on one table. Raises `UnsupportedQuery` if one does not fit it."""
 
-    def __init__(self, data: TableData) -> None:
+    def __init__(self, data: TableData, *, has_scaled_number: bool) -> None:
         self.data = data
+        self.has_scaled_number = has_scaled_number
+        """Whether a number in the question, as "2 million", was converted to the table's scale."""
         self.doubts: list[str] = []
         """Why the result may be wrong."""
         self.used: list[tuple[int, int]] = []
@@ -211,12 +213,14 @@ class QueryEvaluator:
         scale = find_scale(self.data, *values[0].cells[0]) if values[0].cells else None
         if not scale or values[0].form not in ("cell", "amount"):
             return bound
+        if self.has_scaled_number and scale.factor == self.data.scale:
+            return bound
         largest = max(abs(value.value) for value in values)
         if bound.value**2 > largest**2 * scale.factor:
             if not scale.is_certain:
                 self.doubts.append(f"its numbers may or may not be in {scale.word}s")
             return replace(bound, number=bound.value / scale.factor)
-        if abs(bound.value) >= scale.factor > self.data.scale:
+        if abs(bound.value) >= scale.factor:
             self.doubts.append(f"{bound.description} may or may not be in {scale.word}s")
         return bound
 

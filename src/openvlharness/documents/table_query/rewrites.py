@@ -30,6 +30,7 @@ _FLOWS = {
 }
 _FLOW_WORDS = ("spend", "spent", "spending", "pay", "paid", "earn", "earned", "money")
 _CREDIT = re.compile(r"(?i)^\+|(?:^|\d ?)cr$|^(?:credit|deposit)$|\brefund")
+_CARD_REPAYMENT = re.compile(r"(?i)^payment\b(?! to)|thank you|autopay")
 _PLAN = re.compile(r"(?i)schedule|forecast|projection|amorti[sz]ation|\bplan\b")
 _BOUNDS = ("before", "after", "since", "until", "between", "from", "to", "by")
 
@@ -167,7 +168,8 @@ def _is_spending(rows: set[int], values: dict[int, Decimal], data: TableData) ->
     negative = [names[row] for row, value in values.items() if value < 0]
     positive = [names[row] for row, value in values.items() if value > 0]
     if any(values.get(row, 0) < 0 for row in rows):
-        return len(negative) >= max(2, len(positive))
+        purchases = [name for name in negative if not _CARD_REPAYMENT.search(name)]
+        return len(purchases) >= max(2, len(positive))
     # On a card's statement charges are positive, and a negative amount refunds one of them.
     return len(positive) > 2 * len(negative) and set(negative) <= set(positive)
 
