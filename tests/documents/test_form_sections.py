@@ -112,3 +112,12 @@ def test_two_groups_may_share_a_row_and_printed_marks_are_kept():
     assert ask(page, "Which size is ticked?") == ("Small", "measured")
     assert ask(page, "Which crust is ticked?") == ("Deep", "measured")
     assert page.text == line
+
+
+@pytest.mark.parametrize(
+    "heading", ["Section B: to be completed by your doctor", "Part II: Doctor"]
+)
+def test_a_numbered_heading_with_a_colon_starts_a_section(heading):
+    page = drawn("Claim form", "Name: Ann Lee", heading, "Phone: 555-0303").page()
+    assert ask(page, "What is the phone number?") == ("555-0303", "unchecked")
+    assert ask(page, "What is the name?") == ("Ann Lee", "quoted")

@@ -18,6 +18,8 @@ MAX_HEADING_WORDS = 7
 MAX_ROW_GAP = 2.5  # more white space ends a section
 MAX_FIRST_GAP = 5  # from a heading to its first field
 MAX_OUTDENT = 2
+# "Section B: Your doctor" is printed as a field is. "Part 7: hinge" may well be one.
+NUMBERED_SECTION = re.compile(r"(?i)section \w{1,3}|part [a-z]{1,3}(?<!no)(?<!id)(?<!nr)")
 
 
 def with_sections(
@@ -45,6 +47,11 @@ def with_sections(
         if all(other in free for other in text.parts if row_offset(part.box, other.box) < 0.5)
         if any(0 < box[1] - part.box[1] < MAX_FIRST_GAP * text.line_height for box in taken)
         if bare_label(part.text) not in {box.group for box in checkboxes}
+    ]
+    headings += [
+        TextRegion.from_words([field.label, field.value])
+        for field in fields
+        if field.value and NUMBERED_SECTION.fullmatch(bare_label(field.label.text))
     ]
     return tuple(replace(f, section=_section(f.label, headings, text)) for f in fields)
 

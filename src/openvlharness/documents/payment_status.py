@@ -26,7 +26,16 @@ PAYMENT_NOTE = re.compile(
     r"|\b(?:invoice|bill) (?:was|has been) (?:paid|settled)\b",
     re.IGNORECASE,
 )
+# A stamp may land beside any other text.
+PAYMENT_STAMP = re.compile(
+    r"\W*(?:(?-i:PAID)\W*|paid\W+(?:on )?(?:[a-z]{3,9} )?\d+[ ./,-].*"
+    r"|payment received(?:\W*(?:with thanks|thank you|on \w+ \d|on \d).*)?\W*)",
+    re.IGNORECASE,
+)
 CONDITION = re.compile(r"\b(?:until|if|once|unless|when|not)\b", re.IGNORECASE)
+OTHER_PAYMENT = re.compile(
+    r"(?i)\b(?:deposit|instal+ment|(?:previous|prior|earlier|last) (?:invoice|bill|balance))\b"
+)
 PAYMENT_MARK = re.compile(
     r"[ *]*(?P<status>(?:payment )?status\W*)?"
     r"(?:(?P<open>unpaid|not paid|overdue|part(?:ial)?ly paid)"
@@ -57,11 +66,9 @@ def is_paid(document: PrintedDocument) -> DerivedAnswer | None:
         printed = " and ".join(f'"{source.quote}"' for source in sources)
         is_sure = len({paid for paid, _ in signs}) == 1 and not document.has_several_receipts
         # A balance that was due when it was printed is outdated by a note of the payment.
-        notes = [line for line in document.lines if PAYMENT_NOTE.search(line.text)]
-        notes = [line for line in notes if not CONDITION.search(line.text)]
-        if notes and not signs[0][0]:
-            why = f'It says "{notes[0].source().quote}", but also {printed}'
-            return DerivedAnswer("Yes", "unchecked", (notes[0].source(), *sources), why)
+        if not signs[0][0] and (notes := list(_notes(document))):
+            why = f'It says "{notes[0].quote}", but also {printed}'
+            return DerivedAnswer("Yes", "unchecked", (notes[0], *sources), why)
         basis: Basis = "measured" if is_sure else "unchecked"
         return DerivedAnswer("Yes" if signs[0][0] else "No", basis, sources, f"It says {printed}")
     total = find_total(amounts)
@@ -71,12 +78,25 @@ def is_paid(document: PrintedDocument) -> DerivedAnswer | None:
     return None
 
 
+def _notes(document: PrintedDocument) -> Iterator[Source]:
+    """Yield the lines that seem to record the payment, other than labels of an amount."""
+    payments = [each for each in document.amounts if each.role == "paid"]
+    priced = {each.position for each in payments if each.amount.has_cents or each.amount.currency}
+    for at, line in enumerate(document.lines):
+        cells = line.text.split(COLUMN_BREAK)
+        is_label = len(cells) > 2 or priced & {at, at + 1}
+        is_stamp = not is_label and any(map(PAYMENT_STAMP.fullmatch, cells))
+        is_other = CONDITION.search(line.text) or OTHER_PAYMENT.search(line.text)
+        if (is_stamp or PAYMENT_NOTE.search(line.text)) and not is_other:
+            yield line.source()
+
+
 def _marks(document: PrintedDocument) -> Iterator[tuple[bool, Source]]:
     """Yield whether each mark says paid, and its place. "Paid" over or before an amount is none."""
     priced = {each.position for each in document.amounts if each.role == "paid"}
     for at, line in enumerate(document.lines):
         cells = line.text.split(COLUMN_BREAK)
-        if len(cells) > 2 or not priced.isdisjoint({at, at + 1}):
+        if len(cells) > 2 or priced & {at, at + 1} or OTHER_PAYMENT.search(line.text):
             continue
         for cell in cells:
             mark = PAYMENT_MARK.fullmatch(fold(cell))

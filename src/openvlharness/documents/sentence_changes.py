@@ -43,7 +43,11 @@ LIMITED_TO = re.compile(r" (?:for|in|on|at|with) (?!.{0,15}\d|effect)")  # "$40 
 RISE = re.compile(r"(?i)\b(?:ris(?:es?|en)|rose|(?:rais|increas)(?:es?|ed))\b")
 FALL = re.compile(r"(?i)\b(?:falls?|fell|fallen|cuts?|(?:reduc|decreas)(?:es?|ed)|lowered)\b")
 OPENING = re.compile(r"^(?:\S+ ){0,4}\S+, (?!which)")  # "Since May, ..."
-REFERS_BACK = re.compile(r"(?i)(?:[^,]{1,30}, )?(?:this|that|these|it|they|make that)\b")
+# "It rises to $950", and "From May 2025 the tenant pays $950", which names no other charge.
+REFERS_BACK = re.compile(
+    r"(?i)(?:[^,]{1,30}, )?(?:this|that|these|it|they|make that)\b"
+    r"|.{0,60}\b(?:pay|owe|receive|earn)s? \W{0,2}\d"
+)
 ASKS_ABOUT_THE_PAST = re.compile(r"(?i)\b(?:was|were|did|old|original|previous|former|before)\b|\d")
 
 

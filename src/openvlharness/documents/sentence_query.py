@@ -71,7 +71,7 @@ CONDITION = re.compile(r"\b(?:if|unless|provided|when|where|while|only|until)\b"
 HEDGE = re.compile(
     r"\b(?:except|whereas|but|however|instead|would|could|might|plus|proposed?|requested|asked"
     r"|increased?|decreased?|reduced?|rose|fell|grew|compared|extra|additional|\w+(?=\?)"
-    r"|(?:late|default|penalty|overdue)(?=[ -](?:payment )?interest))\b",
+    r"|(?:late|default|penalty|overdue)(?=[ -](?:payment |rate of )?interest))\b",
     re.IGNORECASE,
 )
 NOT_CURRENT = re.compile(
