@@ -62,16 +62,13 @@ NOT_FOUND = re.compile(r"(?i)(?:not (?:found|answerable|stated|given)|unanswerab
 
 TIME = r"\d\d?(?::\d\d){0,2} ?[ap]\.?m\.?|\d\d?(?::\d\d){1,2}"
 
+COLORS = frozenset("black white grey gray brown red green blue yellow".split())
 # Adjectives that may precede an answer without changing it: "black cat" still matches "cat".
-NEUTRAL_ADJECTIVES = frozenset(
-    "black white grey gray brown red green blue yellow big large small little".split()
-)
+NEUTRAL_ADJECTIVES = COLORS.union("big large small little".split())
 CONJUNCTIONS = ("and", "or")
 CLAUSE_BREAK = ","
-MAX_VALUE_WORDS = 3  # a longer phrase is a clause, and not an item of a list
-REMARK_WORDS = FILLER_WORDS.union(
-    NEGATIONS, "like near sure well ok okay overall therefore".split()
-)
+MAX_ITEM_WORDS = 3  # a longer phrase is a clause, and not an item of a list
+OTHER_FIELD = re.compile(r"[,;] (?:[^,;]+\? )?(?:Yes|No)(?:[,;]|\.?$)")  # "Annual, No" in a form
 
 
 @dataclass(frozen=True)
@@ -375,33 +372,11 @@ def _is_list(text: str, gold: str) -> bool:
     short = [item for item in items if 0 < len(item) <= len(words) and item[0] not in FILLER_WORDS]
     if len(short) > 2 + gold.count(",") - (words not in short):
         return True
-    return _has_other_values(text, gold)
-
-
-def _has_other_values(text: str, gold: str) -> bool:
-    """Whether a reply is only short phrases, of which one is the answer and another a rival to it.
-
-    A capitalized phrase is no rival, since it may continue a name, as in "Austin, Texas".
-    """
-    words = tokenize(gold)
-    phrases = [each.strip(" *-•.\"'[]") for each in re.split(r"[,;?\n]", text) if tokenize(each)]
-    at = next((n for n, each in enumerate(phrases) if tokenize(each) == words), None)
-    if at is None or any(len(tokenize(p)) > max(len(words), MAX_VALUE_WORDS) for p in phrases):
+    others = [item for item in items if item and item != words]
+    if words not in items or any(len(item) > max(len(words), MAX_ITEM_WORDS) for item in others):
         return False
-    answer = phrases.pop(at)
-    if {"Yes", "No"}.intersection(phrases[at:]):  # the value of another field
-        return True
-    is_name = not (answer.islower() or (gold.islower() and answer[1:].islower()))
-    rivals = [tokenize(each) for each in phrases if each.islower() and not _is_remark(each, words)]
-    return not is_name and (len(rivals) > 1 or len(words) in map(len, rivals))
-
-
-def _is_remark(phrase: str, gold: list[str]) -> bool:
-    """Whether a phrase comments on an answer, as "not blue", "a poodle" and "sleeping" do."""
-    words = tokenize(phrase)
-    if re.search(r"[\d:]|^(?:an?|the) ", phrase) or REMARK_WORDS.union(gold).intersection(words):
-        return True
-    return any(words[0].endswith(end) and not gold[0].endswith(end) for end in ("ing", "ed", "ly"))
+    has_other_color = any(COLORS.issuperset([*words, *item]) for item in others)
+    return has_other_color or bool(OTHER_FIELD.search(text))
 
 
 def _same_day(text: str, gold: PrintedDate) -> bool:
