@@ -285,3 +285,8 @@ def test_dollars_of_different_countries_are_not_added(ask, other, basis):
     answer = ask(TOTAL, {"cafe": [cafe], "other": [other]})
     assert answer.basis == basis
     assert ("different currencies" in answer.explanation) == (basis == "unchecked")
+
+
+def test_a_sum_keeps_the_symbol_if_only_one_file_has_its_code(ask):
+    cafe, deli = (receipt(name, "1 May 2024", 10, 1) for name in ("Alder Cafe", "Dune Deli"))
+    assert ask(TOTAL, {"cafe": [cafe], "deli": [f"{deli} USD"]}).text == "$22.00"

@@ -174,6 +174,7 @@ def test_a_value_that_another_sentence_withdraws_is_not_quoted(more, basis):
         ("The parking fine rises to $75.", "$40", "unchecked"),
         ("It excludes the key deposit, which is now $75.", "$40", "unchecked"),
         ("From 1 March 2025 the tenant pays $45.", "$40", "unchecked"),
+        ("New members pay $10 for a key.", "$40", "quoted"),
         ("The gym fee rises to $45.", "$40", "quoted"),
         ("Parking moves to level 2.", "$40", "quoted"),
         ("Parking on the lawn carries a $75 fine.", "$40", "quoted"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import takewhile
 
 from openvlharness.base.units import MONEY, Unit, unit_at
 from openvlharness.documents.printed_values import COLUMN_BREAK, PrintedLine, doubt, find_amounts
@@ -14,6 +13,7 @@ from openvlharness.documents.receipt_totals import TOTAL_WEIGHTS, labelled_amoun
 from openvlharness.trajectory.sources import DerivedAnswer
 
 MAX_LETTERHEAD_LINES = 8
+NEXT_WORD = re.compile(r" [^\W\d]")  # before one, a code is a word too, as in "Total CAD services"
 
 
 def find_currency(lines: Sequence[PrintedLine]) -> DerivedAnswer | None:
@@ -71,12 +71,13 @@ def _currencies_in(line: PrintedLine) -> list[Unit]:
 def _stated_currency(line: PrintedLine) -> Unit | None:
     """Return the currency of a line such as "Prices in CAD", or a heading such as "Amount USD"."""
     text = line.text.replace(COLUMN_BREAK, " ")
-    lead = find_term("currency_statement", text)
-    if not lead and not find_amounts(text):
-        lead = find_term("currency_heading", text)
-    if not lead or find_term("currency_alternative", text[: lead.end()]):
+    statement = find_term("currency_statement", text)
+    lead = statement or find_term("currency_heading", text)
+    if not lead or _has_price(line) or find_term("currency_alternative", text):
         return None
-    return (unit_at(text, lead.end()) or (None,))[0]
+    if not (parsed := unit_at(text, lead.end())):
+        return None
+    return parsed[0] if statement or not NEXT_WORD.match(line.text, parsed[1]) else None
 
 
 def _resolve_symbol(
@@ -95,7 +96,7 @@ def _resolve_symbol(
         )
     reason = f"The amounts are in {symbol.name}, which is {code} in the issuer's country."
     answer = DerivedAnswer(code, "quoted", (*answer.sources, line.source()), reason)
-    if line in takewhile(_is_letterhead, lines[:MAX_LETTERHEAD_LINES]):
+    if line in _letterhead(lines):
         return answer
     return doubt(answer, f"{symbol.name} is {code} in a country that may not be the issuer's")
 
@@ -108,9 +109,14 @@ def _stated_codes(symbol: Unit, lines: Sequence[PrintedLine]) -> dict[str, Print
         if (unit := _stated_currency(line)) and len(unit.codes) == 1 and unit.codes <= symbol.codes
     }
     totals = [each for each in labelled_amounts(lines) if each.role in TOTAL_WEIGHTS]
-    coded = [(code, each) for each in totals for code in _named_codes(each.line.text, symbol)]
+    coded = [
+        (code, each)
+        for each in totals
+        for code in _named_codes(each.line.text, symbol)
+        if not re.search(f"{code}{NEXT_WORD.pattern}", each.line.text)
+    ]
     # Another total with a bare symbol may be the same sum in the page's own currency.
-    if {each.value for each in totals} == {each.value for _, each in coded}:
+    if {each.value for each in totals if each.value} <= {each.value for _, each in coded}:
         stated |= {code: each.line for code, each in coded}
     return stated
 
@@ -132,8 +138,15 @@ def _country_codes(symbol: Unit, lines: Sequence[PrintedLine]) -> dict[str, Prin
     }
 
 
-def _is_letterhead(line: PrintedLine) -> bool:
-    """Whether a line at the top can still be about the issuer: it has no price or other party."""
-    cells = line.text.split(COLUMN_BREAK)
-    has_price = any(each.has_cents or each.currency for each in find_amounts(line.text))
-    return not (has_price or any(find_term("other_party", cell) for cell in cells))
+def _letterhead(lines: Sequence[PrintedLine]) -> Sequence[PrintedLine]:
+    """Return the top lines about the issuer. A price, another party or the title ends them."""
+    for at, line in enumerate(lines[:MAX_LETTERHEAD_LINES]):
+        cells = line.text.split(COLUMN_BREAK)
+        is_title = at > 0 and find_term("documents", cells[0])
+        if is_title or _has_price(line) or any(find_term("other_party", cell) for cell in cells):
+            return lines[:at]
+    return lines[:MAX_LETTERHEAD_LINES]
+
+
+def _has_price(line: PrintedLine) -> bool:
+    return any(each.has_cents or each.currency for each in find_amounts(line.text))

@@ -19,7 +19,7 @@ MAX_ROW_GAP = 2.5  # more white space ends a section
 MAX_FIRST_GAP = 5  # from a heading to its first field
 MAX_OUTDENT = 2
 # "Section B: Your doctor" is printed as a field is. "Part 7: hinge" may well be one.
-NUMBERED_SECTION = re.compile(r"(?i)section \w{1,3}|part [a-z]{1,3}(?<!no)(?<!id)(?<!nr)")
+NUMBERED_SECTION = re.compile(r"(?i)section \w{1,3}|part (?:[a-z]|[ivx]+)")
 
 
 def with_sections(

@@ -26,15 +26,14 @@ PAYMENT_NOTE = re.compile(
     r"|\b(?:invoice|bill) (?:was|has been) (?:paid|settled)\b",
     re.IGNORECASE,
 )
-# A stamp may land beside any other text.
 PAYMENT_STAMP = re.compile(
-    r"\W*(?:(?-i:PAID)\W*|paid\W+(?:on )?(?:[a-z]{3,9} )?\d+[ ./,-].*"
-    r"|payment received(?:\W*(?:with thanks|thank you|on \w+ \d|on \d).*)?\W*)",
+    r"\W*(?:(?P<bare>(?-i:PAID))\W*|paid\W+(?:on )?(?:[a-z]{3,9} )?\d+[ ./,-].*"
+    r"|payment received\W*(?:with thanks|thank you|on \w+ \d|on \d).*)",
     re.IGNORECASE,
 )
 CONDITION = re.compile(r"\b(?:until|if|once|unless|when|not)\b", re.IGNORECASE)
 OTHER_PAYMENT = re.compile(
-    r"(?i)\b(?:deposit|instal+ment|(?:previous|prior|earlier|last) (?:invoice|bill|balance))\b"
+    r"(?i)^\W*(?:your |the )?(?:deposit|(?:previous|prior|earlier|last) (?:invoice|bill))\b"
 )
 PAYMENT_MARK = re.compile(
     r"[ *]*(?P<status>(?:payment )?status\W*)?"
@@ -80,15 +79,22 @@ def is_paid(document: PrintedDocument) -> DerivedAnswer | None:
 
 def _notes(document: PrintedDocument) -> Iterator[Source]:
     """Yield the lines that seem to record the payment, other than labels of an amount."""
+    # The year in "Paid 9 Jan 2025" may have been taken for an amount.
     payments = [each for each in document.amounts if each.role == "paid"]
     priced = {each.position for each in payments if each.amount.has_cents or each.amount.currency}
     for at, line in enumerate(document.lines):
-        cells = line.text.split(COLUMN_BREAK)
-        is_label = len(cells) > 2 or priced & {at, at + 1}
-        is_stamp = not is_label and any(map(PAYMENT_STAMP.fullmatch, cells))
+        is_stamp = not priced & {at, at + 1} and _has_stamp(line.text.split(COLUMN_BREAK))
         is_other = CONDITION.search(line.text) or OTHER_PAYMENT.search(line.text)
         if (is_stamp or PAYMENT_NOTE.search(line.text)) and not is_other:
             yield line.source()
+
+
+def _has_stamp(cells: list[str]) -> bool:
+    """Whether a stamp has landed on a line. In "Freight | PAID" and "PAID | 0" it is a field."""
+    stamp = next(filter(None, map(PAYMENT_STAMP.fullmatch, cells)), None)
+    if not stamp or len(cells) > 2:
+        return False
+    return not stamp["bare"] or any(len(cell.split()) > 1 for cell in cells)
 
 
 def _marks(document: PrintedDocument) -> Iterator[tuple[bool, Source]]:

@@ -108,9 +108,9 @@ month_first: \$|\busd\b
 day_first: \b(vat|gst|mwst|tva|iva|abn|eur|rm)\b|[€£₹]
 
 # The words before a currency that all the amounts are in.
-currency_statement: \b((currency( code)?|wahrung|devise|moneda|valuta) *:?|(amounts?|prices?|figures|totals?|pay(able|ments?)?|remit|invoiced?|billed)( +(are|is|must|be|made|shown|stated|quoted))* +in|(amounts|prices) +are(?! +(in|shown|stated|quoted)\b)) *
+currency_statement: \b((currency( code)?|wahrung|devise|moneda|valuta) *:?|(amounts?|prices?|figures|totals?|pay(able)?|remit|invoiced?|billed)( +(are|is|must|be|made|shown|stated|quoted))* +in|(amounts|prices) +are(?! +(in|shown|stated|quoted)\b)) *
 currency_heading: \b(total|amount|price|due|balance) *\(?
-currency_alternative: \b(also|or|may|can|if|for)\b
+currency_alternative: \b(also|or|may|can|if|not|accept\w*|convert\w*|card)\b
 # For currencies that share a symbol, what shows the country: an address, a tax or a kind of company.
 # A country's name must end an address, since "Canada Dry" and "New Mexico" say nothing.
 currency_countries:
@@ -138,7 +138,7 @@ currency_countries:
   DKK: (^|[,\d] *)(denmark|danmark)$|\bcvr\b
   ISK: (^|[,\d] *)iceland$|\breykjavik\b
 # After one of these, a place may be that of someone or something other than the issuer.
-other_party: \b(bill|ship|deliver|sold|invoice|issue|prepare|sent)\w* (to|for|address)\b|\b(guest|attn|attention|customer|client|buyer|recipient|passenger|patient|tenant|destination|origin)\b|^(to|for|mrs?|ms|dr|dear)\b|:$
+other_party: \b(bill|ship|deliver|prepare)\w* (for|address)\b|\bfacture a\b|^(name|address) *:|\b(to|your|billed|trip|guest|attn|attention|customer|client|buyer|recipient|passenger|patient|tenant|destination|origin)\b|^(for|mrs?|ms|dr|dear)\b|:$
 
 recipient: \b(bill(ed)?|sold|ship|invoiced?) to\b|^(to|customer|client)\b
 legal_form: s[do0][nh][ .,]*bh|\bbhd\b|bhd\W*$|berhad|\bs/b\b|\b(ltd|limited|llc|llp|inc|corp|corporation|plc|plt|pty|pte|gmbh|ag|kg|ohg|e\.k|sarl|sas|s\.?r\.?l|s\.p\.a|s\.[al]|b\.?v|ltda|ооо)\b|& co\b|\bco\.?$|有限公司|株式会社

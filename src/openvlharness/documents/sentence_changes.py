@@ -46,7 +46,7 @@ OPENING = re.compile(r"^(?:\S+ ){0,4}\S+, (?!which)")  # "Since May, ..."
 # "It rises to $950", and "From May 2025 the tenant pays $950", which names no other charge.
 REFERS_BACK = re.compile(
     r"(?i)(?:[^,]{1,30}, )?(?:this|that|these|it|they|make that)\b"
-    r"|.{0,60}\b(?:pay|owe|receive|earn)s? \W{0,2}\d"
+    r"|(?:from|since|starting|as of|effective)\b.{0,50}\b(?:pay|owe|receive|earn)s? \W{0,2}\d"
 )
 ASKS_ABOUT_THE_PAST = re.compile(r"(?i)\b(?:was|were|did|old|original|previous|former|before)\b|\d")
 

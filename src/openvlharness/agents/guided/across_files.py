@@ -189,17 +189,18 @@ def answer_across_files(
     best = (max if query.operation == "max" else min)(each.value for each in values)
     if query.operation in ("max", "min"):
         values.sort(key=lambda each: each.value != best)
-    currencies = {currency for each in values for currency in each.currencies}
-    if any(not a.codes & b.codes for a, b in combinations(currencies, 2)):
+    printed = {currency.codes for each in values for currency in each.currencies}
+    hinted = {each.codes for each in values if each.codes}
+    if any(not a & b for a, b in (*combinations(printed, 2), *combinations(hinted, 2))):
         text, doubts = listed, [*doubts, "they are in different currencies"]
-    elif len(codes := sorted({code for each in values for code in each.codes})) > 1:
-        text, doubts = listed, [*doubts, f"they may be in different currencies: {', '.join(codes)}"]
     elif query.asks_which:
         text = " and ".join(each.name for each in values if each.value == best)
     elif query.operation in ("max", "min"):
         text = values[0].printed.text
     else:
         text = _with_currency(_calculate(query.operation, [each.value for each in values]), values)
+    if len(codes := sorted(frozenset().union(*hinted))) > 1 and text != listed:
+        doubts.append(f"they may be in different currencies: {', '.join(codes)}")
     sources = tuple(source for each in values for source in each.printed.sources)
     explanation = f"It is the {query.operation} of {listed}"
     if reasons := "; ".join(filter(None, doubts)):
@@ -292,9 +293,10 @@ def _calculate(operation: Operation, numbers: list[Decimal]) -> Decimal:
 
 
 def _with_currency(number: Decimal, values: list[FileValue]) -> str:
-    """Write an amount, with a currency only if every file has that one alone."""
-    if len(kinds := {each.currencies for each in values}) > 1 or len(units := kinds.pop()) != 1:
+    """Write an amount, with a currency only if one covers those of every file, as "$" does USD."""
+    units = {unit for each in values for unit in each.currencies}
+    unit = next((u for u in units if all(other.codes <= u.codes for other in units)), None)
+    if not (unit and all(each.currencies for each in values)):
         return f"{number:f}"
-    (unit,) = units
     sign = "-" if number < 0 else ""
     return f"{number:f} {unit.name}" if unit.name.isalpha() else f"{sign}{unit.name}{abs(number):f}"

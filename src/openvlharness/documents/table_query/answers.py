@@ -31,7 +31,7 @@ from openvlharness.trajectory.sources import Basis, DerivedAnswer
 
 NAME_PART = re.compile(r"\b(?:first|last) name\b", re.IGNORECASE)
 MAX_QUESTION_CHARS = 400
-SCALED_NUMBER = re.compile(r"(?<!\bin )\b(?:thousand|[mb]illion)\b", re.IGNORECASE)
+SCALED_NUMBER = re.compile(r"(?i)(?<!\bin )\b(?:thousand|[mb]illion)s?\b|\d ?(?:k|mn?|bn)\b")
 MAX_SOURCES = 24
 MAX_RELATIVE_TOLERANCE = Decimal("0.1")
 

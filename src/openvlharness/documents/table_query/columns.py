@@ -28,7 +28,8 @@ _SHORT_SCALES = {"k": "thousand", "m": "million", "b": "billion"}
 _NOT_SCALED = re.compile(r"%|\b(?:per|percent\w*|ratio|margin|eps)\b")
 _DIVISOR = re.compile(r"(?:\bper\b|/(?!\d))(?:(?! in )[^(),])*")
 _NOT_A_TOTAL = re.compile(
-    r"/ ?[a-z]|\b(?:per|average|avg|mean|median|unit|number|except|return on"
+    r"/ ?[a-z]|\b(?:per|average|avg|mean|median|unit|number|except"
+    r"|return on (?:equity|assets|capital|sales|investment)"
     r"|(?:debt|price|loans?|costs?|assets|sales|income)[ -]to)\b"
 )
 _CLOCK = re.compile(r"(\d\d?):([0-5]\d) ?(?:([ap])\.?m\.?)?", re.IGNORECASE)

@@ -220,7 +220,11 @@ class QueryEvaluator:
             if not scale.is_certain:
                 self.doubts.append(f"its numbers may or may not be in {scale.word}s")
             return replace(bound, number=bound.value / scale.factor)
-        if abs(bound.value) >= scale.factor:
+        low, high = sorted((bound.value, bound.value / scale.factor))
+        is_decisive = any(low <= value.value <= high for value in values)
+        is_large = abs(bound.value) >= scale.factor
+        may_be_unscaled = is_large or abs(bound.value) > 10 * largest
+        if (may_be_unscaled and is_decisive) or (is_large and scale.factor > self.data.scale):
             self.doubts.append(f"{bound.description} may or may not be in {scale.word}s")
         return bound
 
