@@ -251,10 +251,11 @@ class DocumentExtraction:
 
         A currency is rewritten as the schema's choices spell it.
         """
-        if (standard := wanted_field(each).standard) and standard.key == "currency":
+        wanted = wanted_field(each)
+        if wanted.standard and wanted.standard.key == "currency":
             options = [str(option) for v in each.variants for option in enum_options(v)]
             return matching_currency(answer.text, options), answer
-        kind, amounts = wanted_field(each).kind, find_amounts(answer.text)
+        kind, amounts = wanted.kind, find_amounts(answer.text)
         if len(amounts) == 1 and (kind == "money" or (kind == "number" and amounts[0].has_cents)):
             return format(amounts[0].value, "f"), answer
         if kind != "date" or len(dates := find_dates(answer.text)) != 1 or not dates[0].readings:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from openvlharness.base.units import MONEY, Unit, unit_at
 from openvlharness.documents.printed_values import COLUMN_BREAK, PrintedLine, doubt, find_amounts
@@ -13,7 +15,30 @@ from openvlharness.documents.receipt_totals import TOTAL_WEIGHTS, labelled_amoun
 from openvlharness.trajectory.sources import DerivedAnswer
 
 MAX_LETTERHEAD_LINES = 8
-NEXT_WORD = re.compile(r" [^\W\d]")  # before one, a code is a word too, as in "Total CAD services"
+# A code that a word follows is not a currency: "Total CAD services".
+NEXT_WORD = re.compile(r" [^\W\d]")
+
+
+@dataclass(frozen=True)
+class CurrencyHints:
+    """The ISO codes that a page suggests for a symbol such as "$", by kind of evidence."""
+
+    stated: dict[str, PrintedLine]
+    """Given for all amounts or for the total, each with its line."""
+    named: list[str]
+    """Spelled out anywhere."""
+    by_country: dict[str, PrintedLine]
+    """Implied by an address or a tax, each with its first line."""
+
+    @classmethod
+    def find(cls, symbol: Unit, lines: Sequence[PrintedLine]) -> Self:
+        named = [code for line in lines for code in _named_codes(line.text, symbol)]
+        return cls(_stated_codes(symbol, lines), named, _country_codes(symbol, lines))
+
+    @property
+    def codes(self) -> frozenset[str]:
+        """The stated codes, or if there are none, all the others."""
+        return frozenset(self.stated or (*self.named, *self.by_country))
 
 
 def find_currency(lines: Sequence[PrintedLine]) -> DerivedAnswer | None:
@@ -29,7 +54,7 @@ def find_currency(lines: Sequence[PrintedLine]) -> DerivedAnswer | None:
     unit = max((u for u in counts if u.codes >= commonest.codes), key=lambda u: len(u.codes))
     source = next(line for each, line in reversed(printed) if each == unit).source()
     codes = unit.codes
-    if not any("EGP" in _named_codes(line.text, unit) for line in lines):
+    if "EGP" in codes and not any("EGP" in _named_codes(line.text, unit) for line in lines):
         codes = codes - {"EGP"} or codes  # Egypt's pound is rarely written "£"
     name = min(codes) if len(codes) == 1 else unit.name
     answer = DerivedAnswer(name, "quoted", (source,), "The amounts are in it.")
@@ -42,12 +67,7 @@ def find_currency(lines: Sequence[PrintedLine]) -> DerivedAnswer | None:
 
 def possible_codes(symbol: Unit, lines: Sequence[PrintedLine]) -> frozenset[str]:
     """Return the codes that a page suggests for a symbol such as "$". Empty if it has no hint."""
-    if len(symbol.codes) == 1:
-        return symbol.codes
-    if stated := _stated_codes(symbol, lines):
-        return frozenset(stated)
-    named = (code for line in lines for code in _named_codes(line.text, symbol))
-    return frozenset((*named, *_country_codes(symbol, lines)))
+    return symbol.codes if len(symbol.codes) == 1 else CurrencyHints.find(symbol, lines).codes
 
 
 def matching_currency(currency: str, options: Sequence[str]) -> str:
@@ -84,13 +104,14 @@ def _resolve_symbol(
     answer: DerivedAnswer, symbol: Unit, lines: Sequence[PrintedLine]
 ) -> DerivedAnswer:
     """Choose among a symbol's currencies by the page's codes, addresses and kinds of tax."""
-    if len(codes := possible_codes(symbol, lines)) > 1:
+    hints = CurrencyHints.find(symbol, lines)
+    if len(codes := hints.codes) > 1:
         return doubt(answer, f"{symbol.name} may be {' or '.join(sorted(codes))}")
     if not (code := min(codes, default="")):
         return doubt(answer, f"Several currencies are written {symbol.name}, and none is named")
-    if line := _stated_codes(symbol, lines).get(code):
+    if line := hints.stated.get(code):
         return DerivedAnswer(code, "quoted", (line.source(),), "The amounts are in it.")
-    if not (line := _country_codes(symbol, lines).get(code)):
+    if not (line := hints.by_country.get(code)):
         return doubt(
             answer, f"{symbol.name} may be {code}, which is printed but not as the total's"
         )
@@ -149,4 +170,4 @@ def _letterhead(lines: Sequence[PrintedLine]) -> Sequence[PrintedLine]:
 
 
 def _has_price(line: PrintedLine) -> bool:
-    return any(each.has_cents or each.currency for each in find_amounts(line.text))
+    return any(each.is_price for each in find_amounts(line.text))

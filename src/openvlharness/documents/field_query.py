@@ -271,7 +271,7 @@ def _is_quantity(value: TextRegion, page: DocumentPage) -> bool:
     """Whether a value is a line item's quantity: it is under such a heading, or before a price."""
 
     def is_money(text: str) -> bool:
-        return any(each.has_cents or each.currency for each in find_amounts(text)[:1])
+        return any(each.is_price for each in find_amounts(text)[:1])
 
     box = value.box
     is_headed = any(

@@ -18,7 +18,7 @@ MAX_HEADING_WORDS = 7
 MAX_ROW_GAP = 2.5  # more white space ends a section
 MAX_FIRST_GAP = 5  # from a heading to its first field
 MAX_OUTDENT = 2
-# "Section B: Your doctor" is printed as a field is. "Part 7: hinge" may well be one.
+# A heading such as "Section B: Your doctor" is parsed as a field. "Part 7: hinge" really is one.
 NUMBERED_SECTION = re.compile(r"(?i)section \w{1,3}|part (?:[a-z]|[ivx]+)")
 
 

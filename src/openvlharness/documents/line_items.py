@@ -178,7 +178,7 @@ def _quantity_and_price(
     numbers: Sequence[PrintedAmount], amount: Decimal
 ) -> dict[str, PrintedAmount]:
     """Find the two numbers of a line whose product is its amount, or a price that equals it."""
-    for price in (each for each in reversed(numbers) if each.has_cents or each.currency):
+    for price in (each for each in reversed(numbers) if each.is_price):
         for quantity in numbers:
             if quantity is not price and abs(quantity.value * price.value - amount) <= CENT:
                 return {"quantity": quantity, "unit_price": price}

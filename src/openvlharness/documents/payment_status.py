@@ -81,7 +81,7 @@ def _notes(document: PrintedDocument) -> Iterator[Source]:
     """Yield the lines that seem to record the payment, other than labels of an amount."""
     # The year in "Paid 9 Jan 2025" may have been taken for an amount.
     payments = [each for each in document.amounts if each.role == "paid"]
-    priced = {each.position for each in payments if each.amount.has_cents or each.amount.currency}
+    priced = {each.position for each in payments if each.amount.is_price}
     for at, line in enumerate(document.lines):
         is_stamp = not priced & {at, at + 1} and _has_stamp(line.text.split(COLUMN_BREAK))
         is_other = CONDITION.search(line.text) or OTHER_PAYMENT.search(line.text)

@@ -88,6 +88,11 @@ class PrintedAmount:
     def end(self) -> int:
         return self.start + len(self.text)
 
+    @property
+    def is_price(self) -> bool:
+        """Whether it is printed as money is, with cents or a currency."""
+        return self.has_cents or self.currency is not None
+
 
 def region_source(image: Image, regions: Sequence[TextRegion]) -> Source:
     """The source that quotes some regions of a page."""

@@ -80,7 +80,7 @@ def labelled_amounts(lines: Sequence[PrintedLine]) -> list[LabelledAmount]:
             find_term("tax_columns", line.text) and not each
         )
         summary_lines = 5 if is_heading else max(0, summary_lines - 1)
-        money = [a for a in each if a.has_cents or a.currency or not uses_cents]
+        money = [a for a in each if a.is_price or not uses_cents]
         if not money or len(re.findall(r"[^\W\d]{3,}", line.text[money[-1].end :])) > 1:
             continue
         label = line.text[: money[-1].start]

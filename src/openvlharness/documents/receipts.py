@@ -103,7 +103,7 @@ class PrintedDocument:
         has_payment_words = len({each.role for each in self.amounts} - {"", "other"}) > 1
         return any(
             each.role in (*TOTAL_WEIGHTS, "subtotal", "paid")
-            and (each.amount.has_cents or each.amount.currency or has_payment_words)
+            and (each.amount.is_price or has_payment_words)
             for each in self.amounts
         )
 

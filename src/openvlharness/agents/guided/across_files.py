@@ -191,7 +191,10 @@ def answer_across_files(
         values.sort(key=lambda each: each.value != best)
     printed = {currency.codes for each in values for currency in each.currencies}
     hinted = {each.codes for each in values if each.codes}
-    if any(not a & b for a, b in (*combinations(printed, 2), *combinations(hinted, 2))):
+    are_different = any(not a & b for a, b in (*combinations(printed, 2), *combinations(hinted, 2)))
+    if not are_different and len(codes := sorted(frozenset().union(*hinted))) > 1:
+        doubts.append(f"they may be in different currencies: {', '.join(codes)}")
+    if are_different:
         text, doubts = listed, [*doubts, "they are in different currencies"]
     elif query.asks_which:
         text = " and ".join(each.name for each in values if each.value == best)
@@ -199,8 +202,6 @@ def answer_across_files(
         text = values[0].printed.text
     else:
         text = _with_currency(_calculate(query.operation, [each.value for each in values]), values)
-    if len(codes := sorted(frozenset().union(*hinted))) > 1 and text != listed:
-        doubts.append(f"they may be in different currencies: {', '.join(codes)}")
     sources = tuple(source for each in values for source in each.printed.sources)
     explanation = f"It is the {query.operation} of {listed}"
     if reasons := "; ".join(filter(None, doubts)):
